@@ -1,0 +1,48 @@
+"""Branches and values on which all replicas and `vmap` lanes agree."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from nmlr import _trees
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(condition: jax.Array) -> jax.Array:
+    return condition
+
+
+@_in_any_lane.def_vmap
+def _reduce_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_any_lane(jnp.any(condition)), False
+
+
+def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
+    """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
+    if not isinstance(condition, jax.core.Tracer):
+        # An eager `cond` would compile its branches at every call.
+        return new() if condition else old
+    # XLA copies `old` unless the no-op is the false branch.
+    return jax.lax.cond(
+        _in_any_lane(condition), lambda: _trees.select(condition, new(), old), lambda: old
+    )
+
+
+def mean(value: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    """The mean over replicas; a NaN on one is a NaN on all."""
+    return value if axis_name in (None, ()) else jax.lax.pmean(value, axis_name)
+
+
+def require_axis_name(axis_name: Hashable | None) -> None:
+    # Both `pmap` and `shard_map` make their axes manual.
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if axis_name is None and axes:
+        raise ValueError(
+            f"`axis_name` must be given under pmap or shard_map (mapped axes: {axes}), got None: "
+            "replicas would take different decisions. Pass the name of the mapped axis, or "
+            "`axis_name=()` if each device trains a model of its own."
+        )

@@ -1,0 +1,52 @@
+"""When in-step checks happen, and what they judge."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nmlr import _trees
+
+
+class Pacing(NamedTuple):
+    """Functions of (the count of `update` calls, the rule's state).
+
+    Attributes:
+      due: Whether this call checks.
+      sampled: Whether this call's params join the average that the next check judges. Without
+        it, a check judges the params themselves.
+      envelope: A factor on the scale that may change between checks.
+      first_scale: The scale before the first check.
+    """
+
+    due: Callable[[jax.Array, Any], jax.Array]
+    sampled: Callable[[jax.Array, Any], jax.Array] | None = None
+    envelope: Callable[[jax.Array, Any], jax.Array] | None = None
+    first_scale: float = 1.0
+
+
+def regular(every: int) -> Pacing:
+    return Pacing(due=lambda step, _: step % every == 0)
+
+
+class Average(NamedTuple):
+    """The running mean of (params, model state) since the last check."""
+
+    num_samples: jax.Array
+    mean_model: tuple[optax.Params, Any]
+
+
+def with_sample(average: Average, model: tuple[optax.Params, Any]) -> Average:
+    count = average.num_samples + 1
+
+    def blend(mean: jax.Array, new: jax.Array) -> jax.Array:
+        if not _trees.is_inexact(new):
+            return new
+        wide = _trees.widened(mean)
+        blended = wide + (_trees.widened(new) - wide) / count.astype(wide.dtype)
+        return jnp.where(count == 1, new, blended.astype(mean.dtype))
+
+    mean = average.mean_model
+    return Average(count, jax.tree.map(blend, mean, _trees.cast_like(mean, model)))

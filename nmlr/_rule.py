@@ -1,0 +1,43 @@
+"""What a rule is."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+KEEP, CUT, REVERT = 0, 1, 2
+
+Verdict = tuple[Any, Any, Any, Any]
+
+
+class Rule(NamedTuple):
+    """A pure function of scalars that decides what a held-out value means.
+
+    Lower is better: under `mode="max"` the controller negates the values. A rule sees finite
+    numbers only; a non-finite value arrives as a huge one, and always reverts.
+
+    Attributes:
+      init: `baseline -> state`.
+      decide: `(state, value, best, scale) -> (state, KEEP | CUT | REVERT, scale, done)`, where
+        `best` is the best value before this one.
+      reference: `state -> ` the value that the next one is compared with, for `info` and `plot`.
+        The best value, if not given.
+      extras: Further keywords that `decide` takes: `"step"`, the count of `update` calls, and
+        `"descent"`, the fall in training loss that the last step's gradient predicted.
+    """
+
+    init: Callable[[jax.Array], Any]
+    decide: Callable[..., Verdict]
+    reference: Callable[[Any], jax.Array] | None = None
+    extras: tuple[str, ...] = ()
+
+
+def action(*, cut: jax.Array, revert: jax.Array | bool) -> jax.Array:
+    """The code of the strongest action asked for."""
+    return jnp.where(revert, REVERT, jnp.where(cut, CUT, KEEP))
+
+
+def huge(value: jax.Array) -> float:
+    """Stands in for a non-finite `value`: worse than any other, yet finite."""
+    return float(jnp.finfo(value.dtype).max)

@@ -1,0 +1,62 @@
+"""The optimizer state. It is stored data: a change to these fields needs a migration.
+
+Field names avoid those that `optax.tree.get` is asked for (`count`, `scale`, `value`, ...).
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+# Bits of `Ledger.flags`.
+HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
+
+
+class Ledger(NamedTuple):
+    """The scalars that checks change. Held-out values keep the user's sign."""
+
+    rate_scale: jax.Array
+    best_heldout: jax.Array
+    last_heldout: jax.Array
+    last_reference: jax.Array
+    last_decision: jax.Array
+    last_check_step: jax.Array
+    num_checks: jax.Array
+    num_cuts: jax.Array
+    num_reverts: jax.Array
+    flags: jax.Array
+    revert_steps_left: jax.Array
+
+
+class Snapshot(NamedTuple):
+    """The best checkpoint.
+
+    The inner state is kept as bare leaves, so that `optax.tree.get` finds only the live one.
+    """
+
+    best_params: Any
+    best_model_state: Any
+    inner_leaves: tuple[Any, ...]
+
+
+class ControllerState(NamedTuple):
+    """Fields that a configuration does not use are None."""
+
+    num_updates: jax.Array
+    ledger: Ledger
+    rule_state: Any
+    inner_state: optax.OptState
+    live_model_state: Any
+    snapshot: Snapshot
+    warmup_end: jax.Array | None
+    last_descent: jax.Array | None
+    average: Any
+
+
+def has(ledger: Ledger, flag: int) -> jax.Array:
+    return ledger.flags & flag != 0
+
+
+def flagged(flags: jax.Array, flag: int, value: Any) -> jax.Array:
+    """`flags`, with one bit set to `value`."""
+    return jax.numpy.where(value, flags | flag, flags & ~flag)

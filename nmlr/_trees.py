@@ -1,0 +1,78 @@
+"""Operations on pytrees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def is_inexact(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+
+
+def widened(leaf: Any) -> jax.Array:
+    """`leaf` in at least single precision."""
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
+
+
+def copy(tree: Any) -> Any:
+    """A copy that shares no buffer with `tree` and has no weak types."""
+
+    def copy_leaf(leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jnp.zeros_like(leaf)
+        return jnp.array(leaf, dtype=jax.typeof(leaf).dtype, copy=True)
+
+    return jax.tree.map(copy_leaf, tree)
+
+
+def like(template: Any, tree: Any) -> Any:
+    """The leaves of `tree` in the containers of `template`; frameworks box and unbox leaves."""
+    return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(tree))
+
+
+def cast_like(template: Any, tree: Any) -> Any:
+    """The leaves of `tree` in the containers and dtypes of `template`."""
+    return jax.tree.map(
+        lambda model, leaf: leaf if is_key(leaf) else jnp.asarray(leaf, jax.typeof(model).dtype),
+        template,
+        like(template, tree),
+    )
+
+
+def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def any_element(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
+    """Whether `test` holds anywhere in the floating-point leaves."""
+    found = jnp.array(False)
+    for leaves in zip(*map(jax.tree.leaves, trees), strict=True):
+        if is_inexact(leaves[0]):
+            found |= jnp.any(test(*leaves))
+    return found
+
+
+def find(tree: Any, kinds: Any) -> list[Any]:
+    """The outermost nodes of the given types."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
+
+
+def replace(tree: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
+    """`tree`, with `change` applied to the nodes that `find` returns."""
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, kinds) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kinds),
+    )

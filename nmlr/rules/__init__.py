@@ -1,0 +1,1 @@
+"""Decision rules, one to a file."""
