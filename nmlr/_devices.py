@@ -21,11 +21,15 @@ def _reduce_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Ar
     return _in_any_lane(jnp.any(condition)), False
 
 
-def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
+def when(condition: jax.Array, new: Callable[[], T], old: T, *, lanes: bool = True) -> T:
     """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
     if not isinstance(condition, jax.core.Tracer):
         # An eager `cond` would compile its branches at every call.
         return new() if condition else old
+    if not jax.tree.leaves(old):
+        return old
+    if not lanes:
+        return jax.lax.cond(condition, new, lambda: old)
     # XLA copies `old` unless the no-op is the false branch.
     return jax.lax.cond(
         _in_any_lane(condition), lambda: _trees.select(condition, new(), old), lambda: old

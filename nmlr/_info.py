@@ -78,9 +78,11 @@ def info(state: Any) -> Info:
 @jax.jit
 def _info(step: jax.Array, ledger: _state.Ledger, upstream: list[Any], misplaced: Any) -> Info:
     # A scalar may be infinite by design, as the best value of `reduce_on_plateau` is.
-    poisoned = _trees.any_element(
-        lambda leaf: ~jnp.isfinite(leaf) if leaf.ndim > step.ndim else jnp.isnan(leaf), upstream
-    )
+    def is_poisoned(leaf: jax.Array) -> jax.Array:
+        total = _trees.total(leaf)
+        return ~jnp.isfinite(total) if leaf.ndim > step.ndim else jnp.isnan(total)
+
+    poisoned = _trees.any_leaf(is_poisoned, upstream)
     return _trees.copy(
         Info(
             step=step,
@@ -105,12 +107,12 @@ def _info(step: jax.Array, ledger: _state.Ledger, upstream: list[Any], misplaced
 
 def best_params(state: Any) -> optax.Params:
     """A copy of the params with the best held-out value; the initial ones before any check."""
-    return _trees.copy(_snapshot.fetch(_locate.locate(state).snapshot.best_params))
+    return _trees.copy(_snapshot.fetch(_locate.locate(state).snapshot.best_model[0]))
 
 
 def best_model_state(state: Any) -> Any:
     """A copy of the model state that goes with `best_params(state)`."""
-    return _trees.copy(_snapshot.fetch(_with_model_state(state).snapshot.best_model_state))
+    return _trees.copy(_snapshot.fetch(_with_model_state(state).snapshot.best_model[1]))
 
 
 def model_state(state: Any) -> Any:

@@ -79,5 +79,8 @@ def without_cached_gradient(state: optax.OptState, stale: jax.Array) -> optax.Op
 
 def is_poisoned(state: Any, fresh: Any) -> jax.Array:
     """Whether anything is non-finite that was finite at first; some states hold inf by design."""
-    return _trees.any_element(lambda now, at_first: ~jnp.isfinite(now) & jnp.isfinite(at_first),
-                              state, fresh)
+    return _trees.any_leaf(
+        lambda now, at_first: ~jnp.isfinite(_trees.total(now)) & jnp.isfinite(_trees.total(at_first)),
+        state,
+        fresh,
+    )

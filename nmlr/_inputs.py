@@ -60,7 +60,7 @@ def check_state(state: ControllerState, params: Any, rule_template: Any, options
             f"{got}, and this optimizer's has {expected}. Build the optimizer as it was saved, "
             "and unreplicate a `pmap` state before using it outside `pmap`."
         )
-    expected, got = _trees.shapes(state.snapshot.best_params), _trees.shapes(params)
+    expected, got = _trees.shapes(state.snapshot.best_model[0]), _trees.shapes(params)
     if expected != got:
         raise ValueError(f"`params` must have the shapes given to `init`, {expected}, got {got}.")
 
@@ -94,10 +94,12 @@ def evaluator(
     )
 
 
-def gradients(last_link: bool, updates: Any, raw_grads: Any) -> Any:
-    if raw_grads is None and last_link:
+def descent(rule: Rule, value: Any, dtype: Any) -> Any:
+    if "descent" not in rule.extras:
+        return None
+    if value is None:
         raise ValueError(
-            "`raw_grads` must be the gradients when the Armijo test runs in a last link, which "
-            "sees only updates, got None. Pass `raw_grads=grads`, or wrap the optimizer."
+            "`descent` must be the inner rate times the squared gradient norm when the Armijo "
+            "test runs in `tx.check` or in a last link, which see no gradient, got None."
         )
-    return updates if raw_grads is None else raw_grads
+    return _validate.scalar("`descent`", value, dtype)

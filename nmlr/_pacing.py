@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from nmlr import _trees
+from nmlr._state import Model
 
 
 class Pacing(NamedTuple):
@@ -35,10 +35,16 @@ class Average(NamedTuple):
     """The running mean of (params, model state) since the last check."""
 
     num_samples: jax.Array
-    mean_model: tuple[optax.Params, Any]
+    mean_model: Model
 
 
-def with_sample(average: Average, model: tuple[optax.Params, Any]) -> Average:
+def emptied(average: Average | None, condition: jax.Array | bool) -> Average | None:
+    if average is None:
+        return None
+    return average._replace(num_samples=jnp.where(condition, 0, average.num_samples))
+
+
+def with_sample(average: Average, model: Model) -> Average:
     count = average.num_samples + 1
 
     def blend(mean: jax.Array, new: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ class Rule(NamedTuple):
       reference: `state -> ` the value that the next one is compared with, for `info` and `plot`.
         The best value, if not given.
       extras: Further keywords that `decide` takes: `"step"`, the count of `update` calls, and
-        `"descent"`, the fall in training loss that the last step's gradient predicted.
+        `"descent"`, the fall in training loss that the gradient predicts for one step.
     """
 
     init: Callable[[jax.Array], Any]

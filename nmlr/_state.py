@@ -6,7 +6,10 @@ Field names avoid those that `optax.tree.get` is asked for (`count`, `scale`, `v
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+
+Model = tuple[optax.Params, Any]  # The params and the model state.
 
 # Bits of `Ledger.flags`.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
@@ -34,8 +37,7 @@ class Snapshot(NamedTuple):
     The inner state is kept as bare leaves, so that `optax.tree.get` finds only the live one.
     """
 
-    best_params: Any
-    best_model_state: Any
+    best_model: Model
     inner_leaves: tuple[Any, ...]
 
 
@@ -47,9 +49,8 @@ class ControllerState(NamedTuple):
     rule_state: Any
     inner_state: optax.OptState
     live_model_state: Any
-    snapshot: Snapshot
+    snapshot: Any  # A `Snapshot`.
     warmup_end: jax.Array | None
-    last_descent: jax.Array | None
     average: Any
 
 
@@ -59,4 +60,4 @@ def has(ledger: Ledger, flag: int) -> jax.Array:
 
 def flagged(flags: jax.Array, flag: int, value: Any) -> jax.Array:
     """`flags`, with one bit set to `value`."""
-    return jax.numpy.where(value, flags | flag, flags & ~flag)
+    return jnp.where(value, flags | flag, flags & ~flag)

@@ -39,11 +39,12 @@ def like(template: Any, tree: Any) -> Any:
 
 def cast_like(template: Any, tree: Any) -> Any:
     """The leaves of `tree` in the containers and dtypes of `template`."""
-    return jax.tree.map(
-        lambda model, leaf: leaf if is_key(leaf) else jnp.asarray(leaf, jax.typeof(model).dtype),
-        template,
-        like(template, tree),
-    )
+
+    def cast(model: Any, leaf: Any) -> Any:
+        dtype = jax.typeof(model).dtype
+        return leaf if getattr(leaf, "dtype", None) == dtype else jnp.asarray(leaf, dtype)
+
+    return jax.tree.map(cast, template, like(template, tree))
 
 
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
@@ -54,12 +55,17 @@ def shapes(tree: Any) -> list[tuple[int, ...]]:
     return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def any_element(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
-    """Whether `test` holds anywhere in the floating-point leaves."""
+def total(leaf: Any) -> jax.Array:
+    """A sum that is not finite if any element is not; unlike a mask, it needs no scratch."""
+    return jnp.sum(widened(leaf))
+
+
+def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
+    """Whether `test` holds for any floating-point leaf."""
     found = jnp.array(False)
     for leaves in zip(*map(jax.tree.leaves, trees), strict=True):
         if is_inexact(leaves[0]):
-            found |= jnp.any(test(*leaves))
+            found |= test(*leaves)
     return found
 
 

@@ -81,7 +81,7 @@ def nonmonotone(
         window: Window, value: jax.Array, best: jax.Array, scale: jax.Array, descent: Any = None
     ) -> Verdict:
         reference = worst(window)
-        enough = margin * jnp.abs(value) if armijo is None else armijo * jnp.maximum(descent, 0)
+        enough = margin * jnp.abs(value) if armijo is None else armijo * jnp.fmax(descent, 0)
         worse = value > reference
         cut = worse | ((window.num_recorded >= history) & (value + enough > reference))
         reverted = worse & (revert | (value == huge(value)))
