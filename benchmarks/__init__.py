@@ -1,0 +1,1 @@
+"""Benchmarks of nmlr against its peers: `python -m benchmarks --help`."""

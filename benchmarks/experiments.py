@@ -1,0 +1,47 @@
+"""Which methods run on which workloads, from which rates."""
+
+from typing import NamedTuple
+
+from benchmarks.methods import METHODS
+from benchmarks.workloads import MAIN, STUDY, WORKLOADS
+
+NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
+TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
+ADAPTIVE_PEERS = ("adagrad", "adadelta")
+UNTUNED_PEERS = ("prodigy", "dog", "schedule-free-adamw", "schedule-free-sgd")
+HALF_BUDGET = ("newbob-kaldi-half", "newbob-speechbrain-half", "cosine-half")
+PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
+STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
+# The paper's four rates span a decade, with the best one third.
+PAPER_OFFSETS = (-1.0, -0.5, 0.0, 0.5)
+GRID_OFFSETS = tuple(half / 2 for half in range(-4, 5))
+
+
+class Job(NamedTuple):
+    """One compilation, and the runs that share it."""
+
+    workload: str
+    method: str
+    offsets: tuple[float, ...] = GRID_OFFSETS
+
+    def runs(self, size: str, seeds: int) -> list[tuple[float, int]]:
+        method = METHODS[self.method]
+        centre = WORKLOADS[self.workload].centre if method.centre is None else method.centre
+        offsets = (-1.0, 0.0) if size == "quick" else self.offsets
+        rates = [1.0] if method.untuned else [float(f"{10 ** (centre + x):.3g}") for x in offsets]
+        return [(rate, seed) for seed in range(seeds) for rate in rates]
+
+
+EXPERIMENTS = {
+    "peers": [
+        Job(workload, method)
+        for workload, entry in MAIN.items()
+        for method in ("nonmonotone", *TUNED_PEERS, *UNTUNED_PEERS, *HALF_BUDGET)
+        + (ADAPTIVE_PEERS if workload in ("phones-sigmoid", "fashion-mlp") else ())
+    ],
+    "paper": [
+        Job("phones-sigmoid", method, PAPER_OFFSETS)
+        for method in (*NEWBOBS, "nonmonotone", *PAPER_VARIANTS)
+    ],
+    "study": [Job(workload, method) for workload in STUDY for method in STUDY_METHODS],
+}

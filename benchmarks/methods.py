@@ -1,0 +1,144 @@
+"""The ways of setting the rate that are compared."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+import nmlr
+
+CHECKS = 40  # Two for each of the paper's 20 passes.
+
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "sgd": optax.sgd,
+    "momentum": functools.partial(optax.sgd, momentum=0.9),
+    "adam": optax.adam,
+    "adamw": functools.partial(optax.adamw, weight_decay=0.01),
+    "adamax": optax.adamax,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """An optimizer, and what the training loop needs to know about it.
+
+    Attributes:
+      build: `(optimizer name, rate, steps, **nmlr options) -> transformation`; `rate` is traced.
+      in_step: Whether it is an nmlr controller, which evaluates inside the step.
+      candidate: `(model, state) -> ` the model to offer for checkpoint selection.
+      observe: `(state, held-out loss) -> state`, called at each checkpoint.
+      budget: Its share of the workload's steps.
+      watches: The split that its checks read.
+      untuned: Whether it ignores the rate, and so runs once for each seed.
+      centre: The middle of its grid of rates, as a power of ten, if not the workload's.
+    """
+
+    build: Callable[..., optax.GradientTransformation]
+    in_step: bool = False
+    candidate: Callable[[Any, Any], Any] = lambda model, state: model
+    observe: Callable[[Any, jax.Array], Any] = lambda state, value: state
+    budget: float = 1.0
+    watches: str = "heldout"
+    untuned: bool = False
+    centre: float | None = None
+
+
+def controlled(factory: Callable[..., Any], checks: int = CHECKS, **settings: Any) -> Method:
+    def build(optimizer: str, rate: Any, steps: int, **options: Any) -> Any:
+        every = max(1, steps // checks)
+        return factory(OPTIMIZERS[optimizer](rate), every=every, **settings, **options)
+
+    return Method(build, in_step=True)
+
+
+def auto(factory: Callable[..., Any], budgeted: bool = True) -> Method:
+    def build(optimizer: str, rate: Any, steps: int, **options: Any) -> Any:
+        total_steps = steps if budgeted else None
+        return factory(OPTIMIZERS[optimizer](rate), total_steps=total_steps, **options)
+
+    def best(model: Any, state: Any) -> Any:
+        return nmlr.best_params(state), model[1] and nmlr.best_model_state(state)
+
+    return Method(build, in_step=True, candidate=best)
+
+
+def scheduled(shape: Callable[[Any, int], Any]) -> Method:
+    return Method(
+        lambda optimizer, rate, steps: OPTIMIZERS[optimizer](lambda step: rate * shape(step, steps))
+    )
+
+
+def warmup_cosine(step: Any, steps: int) -> Any:
+    return optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // 20), steps)(step)
+
+
+def reduce_on_plateau(factor: float) -> Method:
+    """optax's own. It counts every `update` as an evaluation, so it is called at checks only."""
+    plateau = optax.contrib.reduce_on_plateau(factor, patience=3)
+
+    def build(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformation:
+        def scale(updates: Any, state: Any, params: Any = None) -> Any:
+            return optax.tree.scale(state.scale, updates), state
+
+        return optax.chain(OPTIMIZERS[optimizer](rate), optax.GradientTransformation(plateau.init, scale))
+
+    return Method(
+        build, observe=lambda state, value: (state[0], plateau.update({}, state[1], value=value)[1])
+    )
+
+
+def _schedule_free(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformation:
+    schedule = optax.warmup_constant_schedule(0.0, 1.0, max(1, steps // 20))
+
+    def warmed(step: Any) -> Any:
+        return rate * schedule(step + 1)
+
+    # Its interpolation stands in for momentum, so the base optimizers have none.
+    base = {"adam": optax.adam(warmed, b1=0), "adamw": OPTIMIZERS["adamw"](warmed, b1=0)}
+    return optax.contrib.schedule_free(base.get(optimizer, optax.sgd(warmed)), warmed)
+
+
+def _prodigy(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformation:
+    # With the cosine decay that its authors recommend.
+    return optax.contrib.prodigy(optax.cosine_decay_schedule(1.0, steps))
+
+
+SCHEDULE_FREE = Method(
+    _schedule_free,
+    candidate=lambda model, state: (optax.contrib.schedule_free_eval_params(state, model[0]), model[1]),
+)
+
+
+def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation]) -> Method:
+    def build(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformation:
+        return factory(warmup_steps=max(1, steps // 20))
+
+    return dataclasses.replace(SCHEDULE_FREE, build=build, untuned=True)
+
+
+METHODS = {
+    "nonmonotone": controlled(nmlr.nonmonotone),
+    "newbob-kaldi": controlled(nmlr.newbob, CHECKS // 2, variant="kaldi"),
+    "newbob-speechbrain": controlled(nmlr.newbob, CHECKS // 2, variant="speechbrain"),
+    "plateau-0.5": reduce_on_plateau(0.5),
+    "plateau-0.2": reduce_on_plateau(0.2),
+    "constant": scheduled(lambda step, steps: 1.0),
+    "cosine": scheduled(warmup_cosine),
+    "keras-decay": scheduled(lambda step, steps: 1 / (1 + 9 * step / steps)),
+    "schedule-free": SCHEDULE_FREE,
+    "adagrad": Method(lambda optimizer, rate, steps: optax.adagrad(rate), centre=-0.5),
+    "adadelta": Method(lambda optimizer, rate, steps: optax.adadelta(rate), centre=0.5),
+    "schedule-free-adamw": _untuned_schedule_free(optax.contrib.schedule_free_adamw),
+    "schedule-free-sgd": _untuned_schedule_free(optax.contrib.schedule_free_sgd),
+    "prodigy": Method(_prodigy, untuned=True),
+    "dog": Method(lambda *_: optax.contrib.dog(), untuned=True),
+    **{f"J={j}": controlled(nmlr.nonmonotone, history=j) for j in (1, 3, 4, 6, 7)},
+    "armijo": controlled(nmlr.nonmonotone, armijo=1e-4),
+    "no-revert": controlled(nmlr.nonmonotone, revert=False),
+    "training-chunk": dataclasses.replace(controlled(nmlr.nonmonotone), watches="train"),
+}
+for name in ("newbob-kaldi", "newbob-speechbrain", "cosine"):
+    METHODS[f"{name}-half"] = dataclasses.replace(METHODS[name], budget=0.5)

@@ -1,0 +1,46 @@
+"""The workloads by name."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.workloads import continuous, language, phones, vision
+from benchmarks.workloads.base import Setup, Workload
+
+
+class Entry(NamedTuple):
+    """`centre` is the middle of the grid of starting rates, as a power of ten."""
+
+    build: Callable[[Setup], Workload]
+    centre: float
+    unit: str = "error, %"
+
+
+MAIN = {
+    "phones-sigmoid": Entry(phones.recipe, 0.5, "frame error, %"),
+    "phones-relu": Entry(phones.relu, -2, "frame error, %"),
+    "fashion-mlp": Entry(vision.mlp, -1),
+    "transformer": Entry(language.transformer, -2, "bits per character"),
+    "teacher": Entry(continuous.teacher, -0.5, "squared error"),
+    "fashion-cnn": Entry(vision.cnn, -1),
+    "friedman": Entry(continuous.friedman, -1.5, "squared error"),
+    "vae": Entry(continuous.vae, -2, "negative ELBO"),
+    "300-steps": Entry(vision.short_run, -1.5),
+    "30000-steps": Entry(phones.long_run, -2, "frame error, %"),
+}
+STUDY = {
+    f"{activation}-{optimizer}-{inputs}": Entry(
+        functools.partial(vision.study, activation, optimizer, inputs),
+        {"sgd": -0.5, "adamax": -2}[optimizer] + {"selu": 0, "sigmoid": 1}[activation],
+    )
+    for activation, optimizer, inputs in itertools.product(
+        ("selu", "sigmoid"), ("sgd", "adamax"), ("normalised", "standardised")
+    )
+}
+WORKLOADS = {**MAIN, **STUDY, "digits": Entry(vision.digits, 0)}
+
+
+@functools.lru_cache(maxsize=1)
+def build(name: str, setup: Setup) -> Workload:
+    return WORKLOADS[name].build(setup)

@@ -1,0 +1,105 @@
+"""What a workload is, and the parts that several share."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from flax import linen as nn
+
+Batch = tuple[Any, ...]
+Model = tuple[optax.Params, Any]  # Params, and BatchNorm statistics or None.
+
+
+class Setup(NamedTuple):
+    """What the command line says about a workload."""
+
+    size: str = "standard"
+    data: Path | None = None
+    topology: str | None = None
+
+    def pick(self, quick: Any, standard: Any, full: Any) -> Any:
+        return {"quick": quick, "standard": standard, "full": full}[self.size]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Workload:
+    """A model, its data and its budget.
+
+    Attributes:
+      init: `seed -> model`.
+      loss: `(params, statistics, batch, key) -> (loss, statistics)`; `key` is None in evaluation.
+      error: `(params, statistics, batch) -> ` the figure that is reported; lower is better.
+      optimizer: The name of the inner optimizer.
+      watched: How many held-out examples a check reads.
+      more_scores: `model -> ` further figures on the test split.
+    """
+
+    train: Batch
+    heldout: Batch
+    test: Batch
+    init: Callable[[int], Model]
+    loss: Callable[..., tuple[jax.Array, Any]]
+    error: Callable[..., jax.Array]
+    optimizer: str
+    batch_size: int
+    steps: int
+    watched: int
+    more_scores: Callable[[Model], dict[str, float]] = lambda model: {}
+
+
+class MLP(nn.Module):
+    widths: Sequence[int]
+    activation: Callable[[jax.Array], jax.Array] = nn.relu
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool = False) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for width in self.widths[:-1]:
+            x = self.activation(nn.Dense(width)(x))
+        return nn.Dense(self.widths[-1], name="output")(x)
+
+
+def initializer(module: nn.Module, *inputs: Any) -> Callable[[int], Model]:
+    @jax.jit
+    def init(seed: int) -> Model:
+        variables = module.init(jax.random.key(seed), *inputs)
+        return variables["params"], variables.get("batch_stats")
+
+    return init
+
+
+def classifier(module: nn.Module, splits: Sequence[Batch], **settings: Any) -> Workload:
+    """Cross-entropy training of `module` on (inputs, labels), with the error in percent."""
+
+    def forward(params: Any, statistics: Any, x: jax.Array, training: bool) -> tuple[Any, Any]:
+        variables = {"params": params, "batch_stats": statistics or {}}
+        logits, changed = module.apply(variables, x, training, mutable="batch_stats")
+        return logits, statistics and changed["batch_stats"]
+
+    def loss(params: Any, statistics: Any, batch: Batch, key: Any) -> tuple[jax.Array, Any]:
+        logits, statistics = forward(params, statistics, batch[0], key is not None)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), statistics
+
+    def error(params: Any, statistics: Any, batch: Batch) -> jax.Array:
+        return 100 * (forward(params, statistics, batch[0], False)[0].argmax(-1) != batch[1]).mean()
+
+    train, heldout, test = splits
+    init = initializer(module, train[0][:1])
+    return Workload(train, heldout, test, init, loss, error, **settings)
+
+
+def sample(split: Batch, size: int | None) -> Batch:
+    """Up to `size` examples, shuffled; always the same ones."""
+    chosen = np.random.default_rng(0).permutation(len(split[0]))[:size]
+    return tuple(array[chosen] for array in split)
+
+
+def batch_order(examples: int, steps: int, batch_size: int, seed: int) -> np.ndarray:
+    """Example indices for each step, reshuffled at every pass."""
+    rng = np.random.default_rng(seed)
+    passes = [rng.permutation(examples) for _ in range(-(-steps * batch_size // examples))]
+    return np.concatenate(passes, dtype=np.int32)[: steps * batch_size].reshape(steps, batch_size)

@@ -1,0 +1,42 @@
+"""A character-level transformer, scored in bits per character."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from benchmarks.data import text
+from benchmarks.workloads.base import Setup, Workload, classifier, sample
+
+
+class Transformer(nn.Module):
+    width: int
+    depth: int
+    heads: int = 2
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, training: bool = False) -> jax.Array:
+        length = tokens.shape[1]
+        x = nn.Embed(text.VOCABULARY, self.width)(tokens)
+        x += nn.Embed(length, self.width)(jnp.arange(length))
+        mask = jnp.tri(length, dtype=bool)
+        for _ in range(self.depth):
+            x += nn.MultiHeadDotProductAttention(self.heads)(nn.LayerNorm()(x), mask=mask)
+            x += nn.Dense(self.width)(nn.relu(nn.Dense(2 * self.width)(nn.LayerNorm()(x))))
+        return nn.Dense(text.VOCABULARY)(nn.LayerNorm()(x))
+
+
+def transformer(setup: Setup) -> Workload:
+    width, depth, length = setup.pick((8, 1, 8), (32, 2, 16), (256, 6, 128))
+    steps, watched = setup.pick((80, 64), (3200, 256), (20_000, 256))
+    windows = text.load(setup.data, length + 1)
+    splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
+    workload = classifier(
+        Transformer(width, depth), splits, optimizer="adamw", batch_size=setup.pick(16, 16, 64),
+        steps=steps, watched=watched,
+    )
+    return dataclasses.replace(
+        workload, error=lambda *arguments: workload.loss(*arguments, None)[0] / math.log(2)
+    )
