@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from benchmarks.methods import METHODS
+from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import MAIN, STUDY, WORKLOADS
 
+# The defaults of `auto` were chosen on these, and frozen before it ran on the others.
+DESIGNED_ON = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
@@ -38,6 +40,12 @@ EXPERIMENTS = {
         for workload, entry in MAIN.items()
         for method in ("nonmonotone", *TUNED_PEERS, *UNTUNED_PEERS, *HALF_BUDGET)
         + (ADAPTIVE_PEERS if workload in ("phones-sigmoid", "fashion-mlp") else ())
+    ],
+    "auto": [Job(workload, method) for workload in MAIN for method in ("auto", "auto-half")],
+    "ablation": [
+        Job(workload, method, (-2.0, 0.0, 2.0))
+        for workload in DESIGNED_ON
+        for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "paper": [
         Job("phones-sigmoid", method, PAPER_OFFSETS)

@@ -9,6 +9,7 @@ import jax
 import optax
 
 import nmlr
+from nmlr.rules.auto import Design, designed
 
 CHECKS = 40  # Two for each of the paper's 20 passes.
 
@@ -119,7 +120,17 @@ def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation])
     return dataclasses.replace(SCHEDULE_FREE, build=build, untuned=True)
 
 
+ABLATIONS = {
+    "auto-no-search": Design(first_scale=1.0, search_until=0.0),
+    "auto-no-leap": Design(leap=2.0),
+    "auto-no-tracking": Design(track_until=0.0),
+    "auto-no-average": Design(average=False),
+    "auto-no-anneal": Design(anneal_over=0.0),
+}
 METHODS = {
+    "auto": auto(nmlr.auto),
+    "auto-open-ended": auto(nmlr.auto, budgeted=False),
+    **{name: auto(functools.partial(designed, design)) for name, design in ABLATIONS.items()},
     "nonmonotone": controlled(nmlr.nonmonotone),
     "newbob-kaldi": controlled(nmlr.newbob, CHECKS // 2, variant="kaldi"),
     "newbob-speechbrain": controlled(nmlr.newbob, CHECKS // 2, variant="speechbrain"),
@@ -140,5 +151,5 @@ METHODS = {
     "no-revert": controlled(nmlr.nonmonotone, revert=False),
     "training-chunk": dataclasses.replace(controlled(nmlr.nonmonotone), watches="train"),
 }
-for name in ("newbob-kaldi", "newbob-speechbrain", "cosine"):
+for name in ("auto", "newbob-kaldi", "newbob-speechbrain", "cosine"):
     METHODS[f"{name}-half"] = dataclasses.replace(METHODS[name], budget=0.5)

@@ -56,6 +56,7 @@ class Engine:
             snapshot=_snapshot.stored(options, _snapshot.contents(options, model, inner_state)),
             warmup_end=_inner.warmup_end(self.inner, inner_state, params) if detect_warmup else None,
             average=Average(jnp.int32(0), _trees.copy(model)) if pacing and pacing.sampled else None,
+            envelope=jnp.ones_like(ledger.rate_scale) if pacing and pacing.envelope else None,
         )
 
     def update(
@@ -100,8 +101,10 @@ class Engine:
             state = self._check_if_due(state, params, evaluate, find_descent)
         step, inner_state = inner_update(state.inner_state)
         scale = state.ledger.rate_scale
-        step = _steps.scaled(step, params, scale * self._envelope(state).astype(scale.dtype))
-        altered = (scale != 1) | (self._envelope(state) != 1)
+        if self.pacing and self.pacing.envelope:
+            envelope = self.pacing.envelope(state.num_updates).astype(scale.dtype)
+            state, scale = state._replace(envelope=envelope), scale * envelope
+        step, altered = _steps.scaled(step, params, scale), scale != 1
 
         if evaluate is not None:
             reverting, best = state.ledger.revert_steps_left > 0, state.snapshot
@@ -150,11 +153,6 @@ class Engine:
             average=emptied(own.average, True),
         )
         return params, _trees.replace(state, ControllerState, lambda _: _trees.like(boxed, own))
-
-    def _envelope(self, state: ControllerState) -> jax.Array:
-        if self.pacing is None or self.pacing.envelope is None:
-            return jnp.float32(1)
-        return self.pacing.envelope(state.num_updates, state.rule_state)
 
     def _check_if_due(
         self,

@@ -72,7 +72,10 @@ def info(state: Any) -> Info:
     own = _locate.locate(state)
     (step,) = jax.tree.leaves(own.num_updates)
     upstream = jax.tree.leaves(_locate.upstream(state))
-    return _info(step, _locate.unboxed_ledger(own), upstream, _locate.is_misplaced(state))
+    ledger = _locate.unboxed_ledger(own)
+    for envelope in jax.tree.leaves(own.envelope):
+        ledger = ledger._replace(rate_scale=ledger.rate_scale * envelope)
+    return _info(step, ledger, upstream, _locate.is_misplaced(state))
 
 
 @jax.jit

@@ -49,7 +49,7 @@ def unboxed(state: ControllerState, rule_template: Any) -> ControllerState:
     plain = state._replace(ledger=unboxed_ledger(state), rule_state=_trees.like(rule_template, state.rule_state))
     scalars = {
         name: next(iter(jax.tree.leaves(getattr(state, name))), None)
-        for name in ("num_updates", "warmup_end")
+        for name in ("num_updates", "warmup_end", "envelope")
     }
     if state.average is not None:
         scalars["average"] = state.average._replace(

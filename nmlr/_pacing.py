@@ -17,13 +17,13 @@ class Pacing(NamedTuple):
       due: Whether this call checks.
       sampled: Whether this call's params join the average that the next check judges. Without
         it, a check judges the params themselves.
-      envelope: A factor on the scale that may change between checks.
+      envelope: A factor on the scale, from the count alone.
       first_scale: The scale before the first check.
     """
 
     due: Callable[[jax.Array, Any], jax.Array]
     sampled: Callable[[jax.Array, Any], jax.Array] | None = None
-    envelope: Callable[[jax.Array, Any], jax.Array] | None = None
+    envelope: Callable[[jax.Array], jax.Array] | None = None
     first_scale: float = 1.0
 
 

@@ -52,6 +52,7 @@ class ControllerState(NamedTuple):
     snapshot: Any  # A `Snapshot`.
     warmup_end: jax.Array | None
     average: Any
+    envelope: jax.Array | None
 
 
 def has(ledger: Ledger, flag: int) -> jax.Array:

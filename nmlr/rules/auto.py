@@ -1,0 +1,193 @@
+"""Finds the rate, tracks it, and anneals into the budget. docs/auto.md has the evidence."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nmlr import _options, _trees, _validate
+from nmlr._controller import Controller, build
+from nmlr._pacing import Pacing
+from nmlr._rule import Rule, Verdict, action
+from nmlr.rules.nonmonotone import Window, open_window, record, worst
+
+_HISTORY = 3
+_TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
+_LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
+_LARGEST_SCALE = 2.0**24
+_SAMPLES_PER_CHECK = 8
+_STALL, _FINISHED = 3, 8  # Misses in a row, without a budget.
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """The ingredients, which the benchmarks remove one at a time. Times are shares of the budget."""
+
+    first_scale: float = 1 / 512
+    search_until: float = 0.3
+    leap: float = 8.0
+    climb: float = 2.0
+    back_off: float = 1 / 3
+    track_until: float = 0.45
+    up: float = 1.3
+    down: float = 0.6
+    anneal_over: float = 0.7
+    average: bool = True
+
+
+class AutoState(NamedTuple):
+    window: Window
+    baseline: jax.Array
+    previous_heldout: jax.Array
+    record_scale: jax.Array  # The scale that set the last record; 0 before the first.
+    searching: jax.Array
+    failed_once: jax.Array
+    misses_in_a_row: jax.Array
+    stalled: jax.Array
+
+
+def auto(
+    inner: optax.GradientTransformation | None = None,
+    *,
+    total_steps: int | None = None,
+    **options: Any,
+) -> Controller:
+    """Trains from any starting rate, with nothing to tune. The result is `nmlr.best_params`.
+
+    It starts far below the inner rate and climbs until the held-out value suffers; reverts and
+    backs off; nudges the rate up while checks set records and down when they do not; and anneals
+    to zero. Each check judges the average of the params since the one before.
+
+    Args:
+      inner: The optimizer to wrap, with a constant rate; or None to be the last link of a chain.
+      total_steps: How many times `update` will be called; later calls move nothing. Without it,
+        the run anneals when progress stalls, and `done` says when to stop.
+      **options: `heldout_fn` and the others of `nmlr.control`, except `every` and `warmup`.
+
+    Example:
+      >>> import nmlr, optax, jax, jax.numpy as jnp
+      >>> loss = lambda w: jnp.sum((w - 3) ** 2)
+      >>> tx = nmlr.auto(optax.sgd(1e-4), total_steps=100, heldout_fn=loss)  # Far too low.
+      >>> params = jnp.zeros(2)
+      >>> state = tx.init(params)
+      >>> for _ in range(100):
+      ...     updates, state = tx.update(jax.grad(loss)(params), state, params)
+      ...     params = optax.apply_updates(params, updates)
+      >>> print(nmlr.best_params(state).round(2))
+      [3. 3.]
+    """
+    return designed(Design(), inner, total_steps=total_steps, **options)
+
+
+def designed(
+    design: Design,
+    inner: optax.GradientTransformation | None,
+    *,
+    total_steps: int | None,
+    **options: Any,
+) -> Controller:
+    for name in ("every", "warmup"):
+        if options.get(name) is not None:
+            raise ValueError(f"`{name}` must be left to `auto`, got {options[name]!r}.")
+    if total_steps is not None:
+        _validate.integer("total_steps", total_steps, 1)
+    parsed = _options.parse({**options, "warmup": 0})
+    return build(inner, _rule(design, total_steps), parsed, _pacing(design, total_steps))
+
+
+def _pacing(design: Design, total_steps: int | None) -> Pacing:
+    def interval(step: jax.Array, state: AutoState) -> jax.Array:
+        if total_steps is None:  # A power of two, from 1/16 to 1/8 of the steps so far.
+            return jnp.maximum(16, (1 << (31 - jax.lax.clz(step))) // 8)
+        short = max(3, total_steps // 100)
+        return jnp.where(state.searching, short, 3 * short).astype(step.dtype)
+
+    def due(step: jax.Array, state: AutoState) -> jax.Array:
+        return (step % interval(step, state) == 0) | (step == (total_steps or 0))
+
+    def sampled(step: jax.Array, state: AutoState) -> jax.Array:
+        return step % jnp.maximum(1, interval(step, state) // _SAMPLES_PER_CHECK) == 0
+
+    def envelope(step: jax.Array) -> jax.Array:
+        assert total_steps is not None
+        left = (total_steps - (step - 1)).astype(jnp.float32)
+        return jnp.clip(left / (design.anneal_over * total_steps), 0, 1)
+
+    return Pacing(
+        due,
+        sampled if design.average else None,
+        envelope if total_steps and design.anneal_over else None,
+        design.first_scale,
+    )
+
+
+def _rule(design: Design, total_steps: int | None) -> Rule:
+    def before(share: float, step: jax.Array) -> jax.Array:
+        return jnp.array(True) if total_steps is None else step < int(share * total_steps)
+
+    def init(baseline: jax.Array) -> AutoState:
+        no = jnp.array(False)
+        return AutoState(
+            window=open_window(baseline, _HISTORY),
+            baseline=baseline,
+            previous_heldout=baseline,
+            record_scale=jnp.zeros_like(baseline),
+            searching=jnp.array(design.search_until > 0),
+            failed_once=no,
+            misses_in_a_row=jnp.int32(0),
+            stalled=no,
+        )
+
+    def search(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
+        record_scale = jnp.where(value < best, scale, state.record_scale)
+        has_record = record_scale > 0
+        gain = state.baseline - jnp.minimum(best, value)
+        learning = gain > _LEARNING * jnp.abs(state.baseline)
+        idle = ~learning & ~_differs(value, state.previous_heldout)
+        stuck = learning & (scale >= design.climb**2 * record_scale)
+        failed = ((value > best) & _differs(value, best)) | stuck
+        # A failure before any learning may be a fluke or too high a start: try once more.
+        ends = (failed & has_record & (learning | state.failed_once)) | ~before(design.search_until, step)
+
+        next_scale = scale * jnp.where(failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb))
+        settled = jnp.where(has_record, record_scale, scale) * design.back_off
+        kept = jnp.where(failed, best, value)
+        state = state._replace(
+            window=open_window(kept, _HISTORY),
+            previous_heldout=kept,
+            record_scale=record_scale,
+            searching=~ends,
+            failed_once=state.failed_once | failed,
+        )
+        return state, action(cut=ends, revert=failed), jnp.where(ends, settled, next_scale), jnp.array(False)
+
+    def track(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
+        failed = (value > worst(state.window)) & _differs(value, worst(state.window))
+        missed = value >= best
+        misses = jnp.where(missed, state.misses_in_a_row + 1, 0)
+        stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
+        # The first check after the search shows the back-off's effect more than the rate's.
+        steering = before(design.track_until, step) & (state.window.num_recorded > 1)
+        nudge = jnp.where(missed, design.down, jnp.where(stalled, 1.0, design.up))
+        scale *= jnp.where(failed, 0.5, jnp.where(steering, nudge, 1.0))
+        state = state._replace(
+            window=record(state.window, jnp.where(failed, best, value)),
+            misses_in_a_row=misses,
+            stalled=stalled,
+        )
+        return state, action(cut=steering & missed, revert=failed), scale, stalled & (misses >= _FINISHED)
+
+    def decide(state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array) -> Verdict:
+        arguments = state, value, best, scale, step
+        state, decision, scale, done = _trees.select(state.searching, search(*arguments), track(*arguments))
+        if total_steps is not None:
+            done = step >= total_steps
+        return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done
+
+    return Rule(init, decide, lambda state: worst(state.window), extras=("step",))
+
+
+def _differs(value: jax.Array, reference: jax.Array) -> jax.Array:
+    return jnp.abs(value - reference) > _TOLERANCE * jnp.abs(reference)
