@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from optax.schedules._inject import WrappedScheduleState
 
 from nmlr import _trees
 
-_COUNTERS = (optax.ScaleByScheduleState, type(optax.schedules.WrappedSchedule(abs).init()))
+_COUNTERS = (optax.ScaleByScheduleState, WrappedScheduleState)
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 _LONGEST_ACCUMULATION = 4096
 

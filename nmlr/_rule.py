@@ -33,7 +33,7 @@ class Rule(NamedTuple):
     extras: tuple[str, ...] = ()
 
 
-def action(*, cut: jax.Array, revert: jax.Array | bool) -> jax.Array:
+def action(*, cut: jax.Array | bool, revert: jax.Array | bool) -> jax.Array:
     """The code of the strongest action asked for."""
     return jnp.where(revert, REVERT, jnp.where(cut, CUT, KEEP))
 

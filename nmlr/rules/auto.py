@@ -18,7 +18,8 @@ _TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noi
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _LARGEST_SCALE = 2.0**24
 _SAMPLES_PER_CHECK = 8
-_STALL, _FINISHED = 3, 8  # Misses in a row, without a budget.
+# Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
+_STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +76,8 @@ def auto(
       >>> for _ in range(100):
       ...     updates, state = tx.update(jax.grad(loss)(params), state, params)
       ...     params = optax.apply_updates(params, updates)
-      >>> print(nmlr.best_params(state).round(2))
-      [3. 3.]
+      >>> print(loss(nmlr.best_params(state)) < 1e-4)
+      True
     """
     return designed(Design(), inner, total_steps=total_steps, **options)
 
@@ -92,7 +93,7 @@ def designed(
         if options.get(name) is not None:
             raise ValueError(f"`{name}` must be left to `auto`, got {options[name]!r}.")
     if total_steps is not None:
-        _validate.integer("total_steps", total_steps, 1)
+        _validate.integer("total_steps", total_steps, 2)
     parsed = _options.parse({**options, "warmup": 0})
     return build(inner, _rule(design, total_steps), parsed, _pacing(design, total_steps))
 
@@ -152,7 +153,7 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
         ends = (failed & has_record & (learning | state.failed_once)) | ~before(design.search_until, step)
 
         next_scale = scale * jnp.where(failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb))
-        settled = jnp.where(has_record, record_scale, scale) * design.back_off
+        settled = jnp.where(has_record, record_scale, scale) * jnp.where(failed, design.back_off, 1)
         kept = jnp.where(failed, best, value)
         state = state._replace(
             window=open_window(kept, _HISTORY),
@@ -161,11 +162,11 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
             searching=~ends,
             failed_once=state.failed_once | failed,
         )
-        return state, action(cut=ends, revert=failed), jnp.where(ends, settled, next_scale), jnp.array(False)
+        return state, action(cut=False, revert=failed), jnp.where(ends, settled, next_scale), jnp.array(False)
 
     def track(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
         failed = (value > worst(state.window)) & _differs(value, worst(state.window))
-        missed = value >= best
+        missed = value >= best - (0 if total_steps else _STALLED_GAIN) * jnp.abs(best)
         misses = jnp.where(missed, state.misses_in_a_row + 1, 0)
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
         # The first check after the search shows the back-off's effect more than the rate's.

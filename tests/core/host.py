@@ -31,7 +31,7 @@ def main(port, rank):
 
     batch, heldout = spread(P("data"), (data(rank), data(2 + rank)))
     for rule in (functools.partial(nmlr.nonmonotone, every=4), functools.partial(nmlr.auto, total_steps=60)):
-        tx = rule(optax.sgd(8.0), heldout_fn=loss)
+        tx = rule(optax.sgd(200.0), heldout_fn=loss)
 
         @jax.jit
         def step(params, state, batch, heldout, tx=tx):
