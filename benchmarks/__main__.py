@@ -72,14 +72,24 @@ def run_cost(args: Arguments) -> None:
     """Time steps and checks on the devices that JAX sees."""
     models = ("100k", "2M")
     tables: dict[str, Callable[[], list[dict[str, Any]]]] = {
-        "checks": lambda: [row for model in models for row in cost_checks.one_check(model, args.rounds)],
-        "runs": lambda: [row for model in models for row in cost_checks.whole_runs(model, max(2, args.rounds // 8))],
+        "checks": lambda: [
+            row for model in models for row in cost_checks.one_check(model, args.rounds)
+        ],
+        "runs": lambda: [
+            row
+            for model in models
+            for row in cost_checks.whole_runs(model, max(2, args.rounds // 8))
+        ],
         "memory": cost_checks.state_bytes,
     }
     text = ""
     for suite in args.suites:
         cases = tqdm(cost.SUITES.get(suite, []), suite, leave=False)
-        rows = tables[suite]() if suite in tables else [row for case in cases for row in cost.measure(case, args.rounds)]
+        rows = (
+            tables[suite]()
+            if suite in tables
+            else [row for case in cases for row in cost.measure(case, args.rounds)]
+        )
         table = tabulate(rows, "keys", "github", disable_numparse=True)
         section = f"## {suite}\n\n{machine.describe()}\n\n{table}\n\n"
         print(section, end="", flush=True)
@@ -108,12 +118,23 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(required=True)
 
     def command(run: Callable[[Arguments], None]) -> Callable[..., Any]:
-        sub = commands.add_parser(run.__name__.removeprefix("run_"), help=run.__doc__, description=run.__doc__)
+        sub = commands.add_parser(
+            run.__name__.removeprefix("run_"), help=run.__doc__, description=run.__doc__
+        )
         sub.set_defaults(run=run)
         return sub.add_argument
 
-    def many(add: Callable[..., Any], name: str, choices: Sequence[str], default: Any = None) -> None:
-        add(name, nargs="+", choices=choices, default=default or choices, metavar="NAME", help="%(choices)s")
+    def many(
+        add: Callable[..., Any], name: str, choices: Sequence[str], default: Any = None
+    ) -> None:
+        add(
+            name,
+            nargs="+",
+            choices=choices,
+            default=default or choices,
+            metavar="NAME",
+            help="%(choices)s",
+        )
 
     command(run_digits)("--plot", type=output, default=Path("digits.png"))
     add_phones, add_sweep = command(run_phones), command(run_sweep)

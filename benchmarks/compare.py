@@ -20,7 +20,12 @@ def compare(
     workload, unit = workloads.build(name, setup), workloads.WORKLOADS[name].unit
     rows = {rate: {"starting rate": rate} for rate in rates}
     figure, axes = pyplot.subplots(
-        2, len(methods), figsize=(4 * len(methods), 5.5), sharex=True, squeeze=False, layout="constrained"
+        2,
+        len(methods),
+        figsize=(4 * len(methods), 5.5),
+        sharex=True,
+        squeeze=False,
+        layout="constrained",
     )
     for method, column in zip(methods, axes.T, strict=True):
         trainer = Trainer(workload, METHODS[method])

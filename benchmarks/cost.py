@@ -26,7 +26,9 @@ def _in_step(factory: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 CONTROLLERS: dict[str, Callable[..., Any]] = {
     "nonmonotone": _in_step(nmlr.nonmonotone),
-    "last link": lambda inner, **options: optax.chain(inner, nmlr.nonmonotone(every=NEVER, **options)),
+    "last link": lambda inner, **options: optax.chain(
+        inner, nmlr.nonmonotone(every=NEVER, **options)
+    ),
     "tx.check": lambda inner, heldout_fn, **options: nmlr.nonmonotone(inner, **options),
     "newbob": _in_step(nmlr.newbob),
     "plateau": _in_step(nmlr.plateau),
@@ -50,7 +52,11 @@ class Case:
 SUITES = {
     "quick": [Case("1k")],
     "core": [
-        Case(batch=batch, optimizer=optimizer, controllers=("nonmonotone", "last link", "tx.check", "auto"))
+        Case(
+            batch=batch,
+            optimizer=optimizer,
+            controllers=("nonmonotone", "last link", "tx.check", "auto"),
+        )
         for optimizer in ("sgd", "adam")
         for batch in (32, 256)
     ],
@@ -97,7 +103,8 @@ class Contender:
         return (time.perf_counter() - start) / steps
 
     def scratch_bytes(self) -> float:
-        lowered = self.step.func.lower(*self.carry, **self.step.keywords)
+        jitted: Any = self.step.func
+        lowered = jitted.lower(*self.carry, **self.step.keywords)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
@@ -112,7 +119,9 @@ def interleave(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str,
 
 def ratio(seconds: list[float], baseline: list[float]) -> str:
     """The median of the ratios within rounds, and their quartiles."""
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(seconds, baseline, strict=True)])
+    low, middle, high = statistics.quantiles(
+        [a / b for a, b in zip(seconds, baseline, strict=True)]
+    )
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
 

@@ -36,7 +36,9 @@ def whole_runs(model: str, rounds: int) -> list[dict[str, str]]:
         return carry, (value, copy(carry)) if best is None or value <= best[0] else best
 
     def timer(tx: Any, at_check: Callable[..., Any], **keywords: Any) -> Callable[[], float]:
-        step = jax.jit(cost_models.step_function(tx, loss, lambda *_: keywords), donate_argnums=(0, 1))
+        step = jax.jit(
+            cost_models.step_function(tx, loss, lambda *_: keywords), donate_argnums=(0, 1)
+        )
 
         def run(carry: Any, best: Any = None) -> Any:
             for index in range(1, STEPS + 1):
@@ -55,7 +57,9 @@ def whole_runs(model: str, rounds: int) -> list[dict[str, str]]:
     timers = {
         "by hand": timer(inner, by_hand),
         "in the step": timer(in_step, lambda *both: both, heldout_data=batch),
-        "tx.check": timer(manual, lambda carry, _: (check(*carry, evaluate(carry[0], batch)), None)),
+        "tx.check": timer(
+            manual, lambda carry, _: (check(*carry, evaluate(carry[0], batch)), None)
+        ),
     }
     seconds = interleave(timers, rounds)
     baseline = seconds.pop("by hand")
@@ -74,7 +78,9 @@ def one_check(model: str, rounds: int) -> list[dict[str, str]]:
         step = cost_models.step_function(tx, loss, lambda _, batch: {"heldout_data": batch})
         steps[name] = functools.partial(jax.jit(step, donate_argnums=(0, 1)), batch=batch)
         carries[name] = jax.tree.map(jnp.copy, params), tx.init(params)
-    overwrite = jax.jit(lambda *both: jax.tree.map(jnp.copy, both[2]), donate_argnums=(0, 1), keep_unused=True)
+    overwrite = jax.jit(
+        lambda *both: jax.tree.map(jnp.copy, both[2]), donate_argnums=(0, 1), keep_unused=True
+    )
     source = jax.tree.map(jnp.copy, carries["copy"])
     steps["copy"] = lambda *old: overwrite(*old, source)
 
@@ -85,7 +91,10 @@ def one_check(model: str, rounds: int) -> list[dict[str, str]]:
     timers = {name: functools.partial(_seconds, functools.partial(advance, name)) for name in steps}
     timers["evaluation"] = functools.partial(_seconds, lambda: evaluate(source[0], batch))
     seconds = interleave(dict(timers), rounds)
-    return [{"model": model} | {f"{name}, ms": f"{1000 * statistics.median(seconds[name]):.3g}" for name in timers}]
+    return [
+        {"model": model}
+        | {f"{name}, ms": f"{1000 * statistics.median(seconds[name]):.3g}" for name in timers}
+    ]
 
 
 def state_bytes() -> list[dict[str, Any]]:
@@ -99,6 +108,8 @@ def state_bytes() -> list[dict[str, Any]]:
             leaves = jax.tree.leaves(tx.init(params))
             host = sum(leaf.nbytes for leaf in leaves if "host" in leaf.sharding.memory_kind)
             device = sum(leaf.nbytes for leaf in leaves) - host
-            row[optimizer] = f"{device / params.size:.0f}" + (f" + {host / params.size:.0f} host" if host else "")
+            row[optimizer] = f"{device / params.size:.0f}" + (
+                f" + {host / params.size:.0f} host" if host else ""
+            )
         rows.append(row)
     return rows

@@ -1,6 +1,7 @@
 """The models whose steps are timed, and the ways of running a step."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,9 @@ SCANNED_STEPS = 10
 Stepper = tuple[functools.partial[Any], tuple[Any, Any]]
 
 
-def build(model: str, batch_size: int, dtype: str, mode: str) -> tuple[Any, Callable[..., Any], Any]:
+def build(
+    model: str, batch_size: int, dtype: str, mode: str
+) -> tuple[Any, Callable[..., Any], Any]:
     """Params, `loss(params, batch)` and a random batch."""
     key = jax.random.key(0)
     if model == "transformer":  # 390 leaves.
@@ -66,10 +69,12 @@ def _equinox(widths: tuple[int, ...]) -> tuple[Any, Callable[..., Any]]:
 
 
 def _nnx(widths: tuple[int, ...]) -> tuple[Any, Callable[..., Any]]:
-    linears = [nnx.Linear(a, b, rngs=nnx.Rngs(0)) for a, b in zip(widths, widths[1:], strict=False)]
+    linears = [nnx.Linear(a, b, rngs=nnx.Rngs(0)) for a, b in itertools.pairwise(widths)]
     model = nnx.Sequential(*[part for linear in linears for part in (linear, nnx.sigmoid)][:-1])
     graph = nnx.graphdef(model)
-    return model, lambda held, x: (held if isinstance(held, nnx.Module) else nnx.merge(graph, held))(x)
+    return model, lambda held, x: (
+        held if isinstance(held, nnx.Module) else nnx.merge(graph, held)
+    )(x)
 
 
 def step_function(tx: Any, loss: Any, keywords: Any, axis: str | None = None) -> Callable[..., Any]:
@@ -83,7 +88,9 @@ def step_function(tx: Any, loss: Any, keywords: Any, axis: str | None = None) ->
     return step
 
 
-def _jit(tx: Any, params: Any, loss: Any, keywords: Any, batch: Any, donate: Any = (0, 1)) -> Stepper:
+def _jit(
+    tx: Any, params: Any, loss: Any, keywords: Any, batch: Any, donate: Any = (0, 1)
+) -> Stepper:
     step = jax.jit(step_function(tx, loss, keywords), donate_argnums=donate)
     return functools.partial(step, batch=batch), (params, tx.init(params))
 
@@ -92,12 +99,19 @@ def _scan(tx: Any, params: Any, loss: Any, keywords: Any, batch: Any) -> Stepper
     step = step_function(tx, loss, keywords)
 
     def steps(params: Any, state: Any, batch: Any) -> Any:
-        return jax.lax.scan(lambda c, _: (step(*c, batch), None), (params, state), length=SCANNED_STEPS)[0]
+        return jax.lax.scan(
+            lambda c, _: (step(*c, batch), None), (params, state), length=SCANNED_STEPS
+        )[0]
 
-    return functools.partial(jax.jit(steps, donate_argnums=(0, 1)), batch=batch), (params, tx.init(params))
+    return functools.partial(jax.jit(steps, donate_argnums=(0, 1)), batch=batch), (
+        params,
+        tx.init(params),
+    )
 
 
-def _mapped(tx: Any, params: Any, loss: Any, keywords: Any, batch: Any, *, devices: bool) -> Stepper:
+def _mapped(
+    tx: Any, params: Any, loss: Any, keywords: Any, batch: Any, *, devices: bool
+) -> Stepper:
     copies = jax.device_count() if devices else 2
     params, batch = jax.tree.map(lambda leaf: jnp.stack([leaf] * copies), (params, batch))
     step = step_function(tx, loss, keywords, "data" if devices else None)

@@ -58,7 +58,9 @@ def phone_error(
         # Padding to a power of two keeps compilations few.
         padded = np.pad(inputs, ((0, (1 << len(labels).bit_length()) - len(labels)), (0, 0)))
         path = np.asarray(viterbi(hmm, log_posteriors(padded), len(labels)))[: len(labels)]
-        said, heard = ([state for state, _ in itertools.groupby(x.tolist())] for x in (labels, path))
+        said, heard = (
+            [state for state, _ in itertools.groupby(x.tolist())] for x in (labels, path)
+        )
         edits += Levenshtein.distance(said, heard)
         phones += len(said)
     return 100 * edits / phones

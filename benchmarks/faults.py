@@ -60,7 +60,9 @@ class Outcome(NamedTuple):
         return self.stayed_finite and self.final < 0.01 and self.best < 0.01
 
 
-def outcomes(guard: Callable[..., Any], optimizer: str, dtype: str) -> Iterator[tuple[str, Outcome]]:
+def outcomes(
+    guard: Callable[..., Any], optimizer: str, dtype: str
+) -> Iterator[tuple[str, Outcome]]:
     x = jax.random.normal(jax.random.key(0), (64, 4))
     y = x @ jnp.array([1.0, -2.0, 0.5, 3.0])
 
@@ -93,7 +95,10 @@ def outcomes(guard: Callable[..., Any], optimizer: str, dtype: str) -> Iterator[
         initial = float(loss(params))
         (params, state), finite = train(params, tx.init(params), fault)
         best = nmlr.best_params(state) if isinstance(tx, nmlr.Controller) else params
-        yield name, Outcome(bool(finite.all()), float(loss(params)) / initial, float(loss(best)) / initial)
+        yield (
+            name,
+            Outcome(bool(finite.all()), float(loss(params)) / initial, float(loss(best)) / initial),
+        )
 
 
 def table() -> list[dict[str, str]]:

@@ -84,7 +84,9 @@ def reduce_on_plateau(factor: float) -> Method:
         def scale(updates: Any, state: Any, params: Any = None) -> Any:
             return optax.tree.scale(state.scale, updates), state
 
-        return optax.chain(OPTIMIZERS[optimizer](rate), optax.GradientTransformation(plateau.init, scale))
+        return optax.chain(
+            OPTIMIZERS[optimizer](rate), optax.GradientTransformation(plateau.init, scale)
+        )
 
     return Method(
         build, observe=lambda state, value: (state[0], plateau.update({}, state[1], value=value)[1])
@@ -109,7 +111,10 @@ def _prodigy(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformat
 
 SCHEDULE_FREE = Method(
     _schedule_free,
-    candidate=lambda model, state: (optax.contrib.schedule_free_eval_params(state, model[0]), model[1]),
+    candidate=lambda model, state: (
+        optax.contrib.schedule_free_eval_params(state, model[0]),
+        model[1],
+    ),
 )
 
 

@@ -10,7 +10,9 @@ from benchmarks.data import DataError, reading
 
 def read(path: Path) -> list[dict[str, Any]]:
     with reading(path):
-        return [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+        return [
+            json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()
+        ]
 
 
 def write(path: Path, records: list[dict[str, Any]]) -> None:
@@ -27,7 +29,9 @@ def claim(folder: Path, settings: dict[str, Any]) -> None:
     if not path.exists():
         write(path, [settings])
     if read(path) != [settings]:
-        raise DataError(f"{folder} holds runs with {read(path)}, got {settings}. Use another --out.")
+        raise DataError(
+            f"{folder} holds runs with {read(path)}, got {settings}. Use another --out."
+        )
 
 
 def _short(value: Any, digits: int = 6) -> Any:

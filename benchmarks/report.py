@@ -58,7 +58,13 @@ def write(folder: Path, out: Path) -> Path:
 
 def _error_against_rate(results: tables.Results) -> Any:
     rows = -(-len(results) // 5)
-    figure, axes = pyplot.subplots(rows, min(5, len(results)), figsize=(15, 0.6 + 3.1 * rows), squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(
+        rows,
+        min(5, len(results)),
+        figsize=(15, 0.6 + 3.1 * rows),
+        squeeze=False,
+        layout="constrained",
+    )
     lines = {}
     for axis, (name, methods) in zip(axes.flat, results.items(), strict=False):
         means = []
@@ -66,7 +72,9 @@ def _error_against_rate(results: tables.Results) -> Any:
             if method in methods:
                 errors = methods[method].groupby("rate").test
                 (lines[method],) = axis.plot(errors.mean(), c=colour, lw=width, zorder=2 + width)
-                axis.fill_between(errors.min().index, errors.min(), errors.max(), color=colour, alpha=0.12, lw=0)
+                axis.fill_between(
+                    errors.min().index, errors.min(), errors.max(), color=colour, alpha=0.12, lw=0
+                )
                 means.append(errors.mean().min())
         axis.set(title=name, xscale="log", xlabel="starting rate", ylabel=f"test {MAIN[name].unit}")
         best = min(means, default=1)
@@ -74,21 +82,33 @@ def _error_against_rate(results: tables.Results) -> Any:
             axis.set(yscale="log", ylim=(best / 2, best * 1000))
         else:
             axis.set(ylim=(best - 0.04 * abs(best), best + 0.5 * abs(best)))
-    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(STYLES), frameon=False)
+    figure.legend(
+        lines.values(), lines, loc="outside upper center", ncols=len(STYLES), frameon=False
+    )
     return figure
 
 
 def _error_over_time(methods: tables.Methods) -> Any:
     rates = sorted(set(methods["nonmonotone"].rate) & set(methods["newbob-kaldi"].rate))
     rates = rates[2:6] or rates
-    figure, axes = pyplot.subplots(2, len(rates), figsize=(12, 5), sharex=True, sharey="row", squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(
+        2,
+        len(rates),
+        figsize=(12, 5),
+        sharex=True,
+        sharey="row",
+        squeeze=False,
+        layout="constrained",
+    )
     for (above, below), rate in zip(axes.T, rates, strict=True):
         for method in ("nonmonotone", "newbob-kaldi", "newbob-speechbrain"):
             if method in methods and len(runs := summary.at(methods[method], rate)):
                 passes = np.arange(1, len(runs.curve.iloc[0]) + 1)
                 above.plot(passes, np.mean(list(runs.curve), 0), c=STYLES[method][0], label=method)
                 for scales in runs.scales:
-                    below.step(passes, rate * np.array(scales), c=STYLES[method][0], where="post", lw=1)
+                    below.step(
+                        passes, rate * np.array(scales), c=STYLES[method][0], where="post", lw=1
+                    )
         above.set(title=f"starting rate {rate:g}")
         below.set(yscale="log", xlabel="pass", xticks=(5, 10, 15, 20))
     axes[0, 0].set_ylabel("best held-out frame error, %")

@@ -19,7 +19,9 @@ def load(folder: Path) -> dict[str, dict[str, pd.DataFrame]]:
     for path in sorted(folder.glob("*/*.jsonl")):
         runs = pd.DataFrame(records.read(path))
         if missing := [field for field in _FIELDS if field not in runs or runs[field].isna().any()]:
-            raise DataError(f"Each line of {path} must be a run's record, got one without {missing}.")
+            raise DataError(
+                f"Each line of {path} must be a run's record, got one without {missing}."
+            )
         results.setdefault(path.parent.name, {})[path.stem] = runs
     if not results:
         raise DataError(f"{folder} must hold the WORKLOAD/METHOD.jsonl files of a sweep, got none.")
@@ -45,11 +47,17 @@ def median(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def at_grid_edge(runs: pd.DataFrame) -> bool:
-    return runs.rate.nunique() > 1 and tuned(runs).rate.iloc[0] in (runs.rate.min(), runs.rate.max())
+    return runs.rate.nunique() > 1 and tuned(runs).rate.iloc[0] in (
+        runs.rate.min(),
+        runs.rate.max(),
+    )
 
 
 def best_of(methods: dict[str, pd.DataFrame], names: Sequence[str]) -> str:
-    return min((name for name in names if name in methods), key=lambda name: tuned(methods[name]).heldout.mean())
+    return min(
+        (name for name in names if name in methods),
+        key=lambda name: tuned(methods[name]).heldout.mean(),
+    )
 
 
 def spread(runs: pd.DataFrame, column: str = "test") -> str:

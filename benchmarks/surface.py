@@ -37,16 +37,22 @@ def draw(path: Path) -> None:
         return jax.device_get(jax.lax.scan(step, (start, tx.init(start)), jnp.arange(STEPS))[1])
 
     grid = np.meshgrid(np.linspace(-3, 7, 80), np.linspace(-4, 6, 80))
-    heights = jax.vmap(loss)(np.stack(grid, -1).reshape(-1, 2)).reshape(80, 80)
-    figure, axes = pyplot.subplots(2, 3, figsize=(11, 7), sharex=True, sharey=True, layout="constrained")
+    heights = jax.vmap(loss)(jnp.stack(grid, -1).reshape(-1, 2)).reshape(80, 80)
+    figure, axes = pyplot.subplots(
+        2, 3, figsize=(11, 7), sharex=True, sharey=True, layout="constrained"
+    )
     for row, (name, (optimizer, rates)) in zip(axes, PANELS.items(), strict=True):
         for axis, rate in zip(row, rates, strict=True):
             axis.contour(*grid, np.log(heights), 12, colors="0.85")
             fixed, _ = trace(optimizer(rate))
-            lines, decisions = trace(nmlr.nonmonotone(optimizer(rate), every=EVERY, heldout_fn=loss))
+            lines, decisions = trace(
+                nmlr.nonmonotone(optimizer(rate), every=EVERY, heldout_fn=loss)
+            )
             axis.plot(*np.clip(fixed, -1e3, 1e3).T, c="0.5", lw=0.8, label="fixed rate")
             axis.plot(*lines.T, c="C0", lw=1.2, label="nonmonotone")
-            shown = np.clip(lines, (-2.9, -3.9), (6.9, 5.9))  # A revert from outside sits on the edge.
+            shown = np.clip(
+                lines, (-2.9, -3.9), (6.9, 5.9)
+            )  # A revert from outside sits on the edge.
             axis.plot(*shown[decisions == nmlr.CUT].T, "v", c="C1", label="cut")
             axis.plot(*shown[decisions == nmlr.REVERT].T, "X", c="C3", label="revert")
             axis.set(title=f"{name}, rate {rate}", xlim=(-3, 7), ylim=(-4, 6))

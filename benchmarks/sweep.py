@@ -34,7 +34,9 @@ def sweep(jobs: list[Job], setup: Setup, seeds: int, folder: Path, workers: int)
         concurrent.futures.ProcessPoolExecutor(workers, context, _start, (free_cores,)) as pool,
         tqdm(total=sum(map(len, missing.values())), unit="run") as bar,
     ):
-        futures = [pool.submit(_run, *names, runs, setup, folder) for names, runs in missing.items()]
+        futures = [
+            pool.submit(_run, *names, runs, setup, folder) for names, runs in missing.items()
+        ]
         try:
             for future in concurrent.futures.as_completed(futures):
                 bar.update(future.result())

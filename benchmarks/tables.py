@@ -8,7 +8,17 @@ import pandas as pd
 
 from benchmarks import experiments as plan
 from benchmarks.methods import ABLATIONS
-from benchmarks.summary import at, at_grid_edge, best_of, median, spread, time_to_target, tuned, versus, worst
+from benchmarks.summary import (
+    at,
+    at_grid_edge,
+    best_of,
+    median,
+    spread,
+    time_to_target,
+    tuned,
+    versus,
+    worst,
+)
 from benchmarks.workloads import MAIN, STUDY
 
 Methods = dict[str, pd.DataFrame]
@@ -110,14 +120,16 @@ def paper_variants(results: Results) -> Rows:
     methods = results.get("phones-sigmoid", {})
     for name in ("nonmonotone", *plan.PAPER_VARIANTS):
         if name in methods:
-            yield {"variant": name} | {f"rate {rate:g}": spread(at(methods[name], rate)) for rate in _paper_rates(results)}
+            yield {"variant": name} | {
+                f"rate {rate:g}": spread(at(methods[name], rate)) for rate in _paper_rates(results)
+            }
 
 
 def study(results: Results) -> Rows:
+    def cell(runs: pd.DataFrame) -> str:
+        edge = " (edge)" if at_grid_edge(runs) else ""
+        return f"{spread(tuned(runs))}{edge} / {worst(runs).test.mean():.0f}"
+
     for name in (name for name in STUDY if name in results):
-        methods = results[name]
-        yield {"network": name} | {
-            method: f"{spread(tuned(methods[method]))}{' (edge)' * at_grid_edge(methods[method])} / {worst(methods[method]).test.mean():.0f}"
-            for method in plan.STUDY_METHODS
-            if method in methods
-        }
+        ran = (method for method in plan.STUDY_METHODS if method in results[name])
+        yield {"network": name} | {method: cell(results[name][method]) for method in ran}

@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -72,9 +73,13 @@ class Trainer:
             batch = tuple(array[order[index]] for array in train)
             batch = jax.lax.with_sharding_constraint(batch, self.evaluation.by_example)
             key = jax.random.fold_in(jax.random.key(seed), index)
-            grads, statistics = jax.grad(self.workload.loss, has_aux=True)(params, statistics, batch, key)
+            grads, statistics = jax.grad(self.workload.loss, has_aux=True)(
+                params, statistics, batch, key
+            )
             if self.method.in_step:
-                updates, state = tx.update(grads, state, params, heldout_fn=heldout_fn, model_state=statistics)
+                updates, state = tx.update(
+                    grads, state, params, heldout_fn=heldout_fn, model_state=statistics
+                )
                 statistics = statistics and nmlr.model_state(state)
             else:
                 updates, state = tx.update(grads, state, params)
@@ -82,14 +87,22 @@ class Trainer:
 
         return jax.lax.fori_loop(span[0], span[1], step, carry)
 
-    def run(self, rate: float, seed: int, progress: Callable[[int], Any] = lambda steps: None) -> Run:
+    def run(
+        self, rate: float, seed: int, progress: Callable[[int], Any] = lambda steps: None
+    ) -> Run:
         """Trains, and scores the checkpoint with the best held-out loss out of `CHECKS`."""
         workload, method, evaluation = self.workload, self.method, self.evaluation
         heldout = evaluation.watched["heldout"]
         order = batch_order(len(workload.train[0]), self.steps, workload.batch_size, seed)
         best = jax.device_put(workload.init(seed), evaluation.everywhere)
         carry = jax.tree.map(jnp.copy, best), self.init(best, rate)
-        inputs = (rate, seed, jax.device_put(order, evaluation.everywhere), evaluation.splits["train"], evaluation.watched[method.watches])
+        inputs = (
+            rate,
+            seed,
+            jax.device_put(order, evaluation.everywhere),
+            evaluation.splits["train"],
+            evaluation.watched[method.watches],
+        )
 
         # An empty span compiles everything before the clock starts.
         carry = self.advance(carry, *inputs, 0, 0)
@@ -98,7 +111,7 @@ class Trainer:
         training_seconds = evaluation_seconds = 0.0
         curve, infos = [], []
         ends = [self.steps * checkpoint // CHECKS for checkpoint in range(CHECKS + 1)]
-        for start, end in zip(ends, ends[1:], strict=False):
+        for start, end in itertools.pairwise(ends):
             carry, seconds = _timed(self.advance, carry, *inputs, start, end)
             training_seconds += seconds
             model = self.candidate(*carry)

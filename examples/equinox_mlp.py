@@ -9,7 +9,9 @@ import nmlr
 
 x, y = load_digits(return_X_y=True)
 train, heldout = (x[300:] / 16, y[300:]), (x[:300] / 16, y[:300])
-initial, static = eqx.partition(eqx.nn.MLP(64, 10, 32, 1, jax.nn.tanh, key=jax.random.key(0)), eqx.is_array)
+initial, static = eqx.partition(
+    eqx.nn.MLP(64, 10, 32, 1, jax.nn.tanh, key=jax.random.key(0)), eqx.is_array
+)
 
 
 def loss(params, batch):

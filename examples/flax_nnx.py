@@ -23,7 +23,9 @@ def create(rule, **options):
         nnx.Dropout(0.1, rngs=rngs),
         nnx.Linear(32, 10, rngs=rngs),
     )
-    tx = rule(optax.sgd(100.0, momentum=0.9), model_state=nnx.state(model, nnx.BatchStat), **options)
+    tx = rule(
+        optax.sgd(100.0, momentum=0.9), model_state=nnx.state(model, nnx.BatchStat), **options
+    )
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 

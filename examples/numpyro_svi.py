@@ -48,7 +48,9 @@ def checks_in_your_loop():
     state, update = svi.init(jax.random.key(0), train), jax.jit(svi.update)
     for _ in range(30):
         step, (params, opt_state) = state.optim_state
-        state = state._replace(optim_state=(step, tx.check(params, opt_state, heldout_loss(params))))
+        state = state._replace(
+            optim_state=(step, tx.check(params, opt_state, heldout_loss(params)))
+        )
         for _ in range(30):
             state, _ = update(state, train)
     return state

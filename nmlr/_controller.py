@@ -15,7 +15,11 @@ from nmlr._rule import Rule
 class Controller(optax.GradientTransformationExtraArgs):
     """An optax transformation with one more function, `check`."""
 
-    check: Callable[..., tuple[optax.Params, Any]]
+    @property
+    def check(self) -> Callable[..., tuple[optax.Params, Any]]:
+        """`(params, state, value) -> (params, state)`: judges a held-out value of your own."""
+        # Reached through `update`, so that it outlives a trip through a pytree.
+        return self.update.__self__.check  # type: ignore[attr-defined]
 
 
 def control(inner: optax.GradientTransformation | None, rule: Rule, **options: Any) -> Controller:
@@ -62,6 +66,4 @@ def build(
     inner: optax.GradientTransformation | None, rule: Rule, options: Options, pacing: Pacing | None
 ) -> Controller:
     engine = Engine(inner, rule, options, pacing)
-    controller = Controller(engine.init, engine.update)
-    controller.check = engine.check
-    return controller
+    return Controller(engine.init, engine.update)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import multihost_utils
 
 from nmlr import _trees
 
@@ -21,15 +22,13 @@ def _reduce_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Ar
     return _in_any_lane(jnp.any(condition)), False
 
 
-def when(condition: jax.Array, new: Callable[[], T], old: T, *, lanes: bool = True) -> T:
+def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
     """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
     if not isinstance(condition, jax.core.Tracer):
         # An eager `cond` would compile its branches at every call.
         return new() if condition else old
     if not jax.tree.leaves(old):
         return old
-    if not lanes:
-        return jax.lax.cond(condition, new, lambda: old)
     # XLA copies `old` unless the no-op is the false branch.
     return jax.lax.cond(
         _in_any_lane(condition), lambda: _trees.select(condition, new(), old), lambda: old
@@ -39,6 +38,18 @@ def when(condition: jax.Array, new: Callable[[], T], old: T, *, lanes: bool = Tr
 def mean(value: jax.Array, axis_name: Hashable | None) -> jax.Array:
     """The mean over replicas; a NaN on one is a NaN on all."""
     return value if axis_name in (None, ()) else jax.lax.pmean(value, axis_name)
+
+
+def anywhere(condition: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    return mean(condition.astype(jnp.float32), axis_name) > 0
+
+
+def mean_over_hosts(value: Any) -> Any:
+    """Averages a value that each process has worked out for itself; leaves any other alone."""
+    if isinstance(value, jax.core.Tracer) or jax.process_count() == 1:
+        return value
+    local = getattr(value, "is_fully_addressable", True)
+    return multihost_utils.process_allgather(value).mean(0) if local else value
 
 
 def require_axis_name(axis_name: Hashable | None) -> None:

@@ -7,7 +7,7 @@ the inner update. XLA copies whatever it cannot order.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,18 @@ from nmlr._devices import when
 from nmlr._options import Options
 from nmlr._pacing import Average, Pacing, emptied, with_sample
 from nmlr._rule import REVERT, Rule
-from nmlr._state import REVERT_FAILED, ControllerState, Ledger, Model, Snapshot, flagged
+from nmlr._state import REVERT_FAILED, ControllerState, Model, PackedLedger, flagged
 
 S = TypeVar("S")
-Outcome = tuple[Ledger, Any, jax.Array]
+
+
+class Outcome(NamedTuple):
+    """What a step's checks have decided. Scalars only."""
+
+    ledger: PackedLedger
+    rule_state: Any
+    save_model: jax.Array
+    save_inner_state: jax.Array
 
 
 class Engine:
@@ -49,13 +57,17 @@ class Engine:
         detect_warmup = options.warmup is None
         return ControllerState(
             num_updates=jnp.int32(0),
-            ledger=ledger,
+            ledger=ledger.packed(),
             rule_state=_trees.copy(self.rule.init(ledger.best_heldout)),
             inner_state=inner_state,
             live_model_state=_trees.copy(options.model_state),
             snapshot=_snapshot.stored(options, _snapshot.contents(options, model, inner_state)),
-            warmup_end=_inner.warmup_end(self.inner, inner_state, params) if detect_warmup else None,
-            average=Average(jnp.int32(0), _trees.copy(model)) if pacing and pacing.sampled else None,
+            warmup_end=_inner.warmup_end(self.inner, inner_state, params)
+            if detect_warmup
+            else None,
+            average=Average(jnp.int32(0), _trees.copy(model))
+            if pacing and pacing.sampled
+            else None,
             envelope=jnp.ones_like(ledger.rate_scale) if pacing and pacing.envelope else None,
         )
 
@@ -100,26 +112,26 @@ class Engine:
         if evaluate is not None:
             state = self._check_if_due(state, params, evaluate, find_descent)
         step, inner_state = inner_update(state.inner_state)
-        scale = state.ledger.rate_scale
+        ledger = state.ledger.unpacked()
+        scale, reverting = ledger.rate_scale, ledger.revert_steps_left > 0
         if self.pacing and self.pacing.envelope:
             envelope = self.pacing.envelope(state.num_updates).astype(scale.dtype)
             state, scale = state._replace(envelope=envelope), scale * envelope
-        step, altered = _steps.scaled(step, params, scale), scale != 1
+        onward = _steps.scaled(step, params, scale), model_state
 
-        if evaluate is not None:
-            reverting, best = state.ledger.revert_steps_left > 0, state.snapshot
-            altered |= reverting
+        def back() -> tuple[optax.Updates, Any]:
+            target = _snapshot.restored((params, model_state), state.snapshot.best_model)
+            return _steps.way_back(step, params, target[0]), target[1]
 
-            def back() -> tuple[optax.Updates, Any]:
-                target = _snapshot.restored((params, model_state), best.best_model)
-                return _steps.way_back(step, params, target[0]), target[1]
-
-            if self.options.offload:
-                step, model_state = when(reverting, back, (step, model_state))
-            else:  # A `where` fuses with the inner update; a branch here would break that.
-                step, model_state = _trees.select(reverting, back(), (step, model_state))
-        inner_state = _inner.without_cached_gradient(inner_state, altered)
-        return step, state._replace(inner_state=inner_state, live_model_state=model_state)
+        if evaluate is None:
+            chosen = onward
+        elif self.options.offload:
+            chosen = when(reverting, back, onward)
+        else:  # A `where` fuses with the inner update; a branch here would break that.
+            chosen = _trees.select(reverting, back(), onward)
+        inner_state = _inner.without_cached_gradient(inner_state, reverting | (scale != 1))
+        state = state._replace(inner_state=inner_state, live_model_state=chosen[1])
+        return _steps.guarded(chosen[0], params, reverting), state
 
     def check(
         self, params: optax.Params, state: S, value: Any, *, descent: Any = None
@@ -141,17 +153,17 @@ class Engine:
         own = _locate.unboxed(boxed, self.rule_template)
         model = (params, own.live_model_state)
 
+        if self.options.axis_name is None:
+            value = _devices.mean_over_hosts(value)
         outcome = self._judge(own, model, "`value`", value, descent)
-        own = self._act(own, model, outcome)
         # This also ends an in-step revert that was under way.
-        revert = (own.ledger.last_decision == REVERT) | (own.ledger.revert_steps_left > 0)
+        ledger = outcome.ledger.unpacked()
+        revert = ledger.revert_steps_left > 0
+        ledger = ledger._replace(revert_steps_left=jnp.zeros_like(ledger.revert_steps_left))
+        own = self._act(own, model, outcome._replace(ledger=ledger.packed()), revert)
         best = own.snapshot.best_model
         params, model_state = when(revert, lambda: _snapshot.restored(model, best), model)
-        own = self._restore_inner_state(own, revert)._replace(
-            ledger=own.ledger._replace(revert_steps_left=own.ledger.revert_steps_left * 0),
-            live_model_state=model_state,
-            average=emptied(own.average, True),
-        )
+        own = own._replace(live_model_state=model_state, average=emptied(own.average, True))
         return params, _trees.replace(state, ControllerState, lambda _: _trees.like(boxed, own))
 
     def _check_if_due(
@@ -162,58 +174,76 @@ class Engine:
         find_descent: Callable[[optax.OptState], Any],
     ) -> ControllerState:
         assert self.pacing is not None
-        step, left = state.num_updates, state.ledger.revert_steps_left
-        due = (state.ledger.num_checks == 0) | self.pacing.due(step, state.rule_state)
+        step, ledger = state.num_updates, state.ledger.unpacked()
+        reverting = ledger.revert_steps_left > 0
+        due = (ledger.num_checks == 0) | self.pacing.due(step, state.rule_state)
 
         model = (params, state.live_model_state)
         if self.pacing.sampled:
-            sampled = due | (self.pacing.sampled(step, state.rule_state) & (left == 0))
-            sample = functools.partial(with_sample, state.average, model)
-            average = when(sampled, sample, state.average)
+            sampled = due | (self.pacing.sampled(step, state.rule_state) & ~reverting)
+            average = when(
+                sampled, functools.partial(with_sample, state.average, model), state.average
+            )
             state, model = state._replace(average=emptied(average, due)), average.mean_model
 
-        def attend(before: ControllerState = state) -> Outcome:
-            descent = find_descent(before.inner_state)
-            name = "The result of `heldout_fn`"
-            return self._judge(before, model, name, evaluate(*model), descent)
+        def judged(state: ControllerState) -> Outcome:
+            descent = find_descent(state.inner_state)
+            return self._judge(
+                state, model, "The result of `heldout_fn`", evaluate(*model), descent
+            )
 
-        def landed(before: ControllerState = state) -> jax.Array:
-            best = _snapshot.fetch(before.snapshot.best_model[0])
-            missed = _trees.any_leaf(lambda a, b: jnp.any(a != b), params, best)
-            missed = _devices.mean(missed.astype(jnp.float32), self.options.axis_name) > 0
-            return flagged(before.ledger.flags, REVERT_FAILED, missed)
+        def attend() -> Outcome:
+            outcome = when(due, functools.partial(judged, state), idle)
+            after = outcome.ledger.unpacked()
+            anew = due & (after.last_decision == REVERT)
+            left = jnp.where(
+                reverting & ~anew, ledger.revert_steps_left - 1, after.revert_steps_left
+            )
+            verify = functools.partial(self._with_landing, after.flags, params, state)
+            flags = when(ledger.revert_steps_left == 1, verify, after.flags)
+            return outcome._replace(
+                ledger=after._replace(revert_steps_left=left, flags=flags).packed()
+            )
 
-        ledger = state.ledger._replace(flags=when(left == 1, landed, state.ledger.flags))
-        state = state._replace(ledger=ledger)
-        outcome = when(due, functools.partial(attend, state), (ledger, state.rule_state, due))
-        state = self._act(state, model, outcome)
-
-        fresh_revert = due & (state.ledger.last_decision == REVERT)
-        now_left = jnp.where(fresh_revert, _steps.REVERT_STEPS, jnp.maximum(left - 1, 0))
-        state = state._replace(ledger=state.ledger._replace(revert_steps_left=now_left))
+        idle = Outcome(state.ledger, state.rule_state, due & False, due & False)
+        outcome = when(due | reverting, attend, idle)
         # Undoes what the gradients of the rejected and half-restored params did to the inner state.
-        return self._restore_inner_state(state, (left > 0) & (now_left == 0))
+        landed = reverting & (outcome.ledger.unpacked().revert_steps_left == 0)
+        return self._act(state, model, outcome, landed)
+
+    def _with_landing(
+        self, flags: jax.Array, params: optax.Params, state: ControllerState
+    ) -> jax.Array:
+        """`flags`, with whether the revert that has just ended missed the best params."""
+        best = _snapshot.fetch(state.snapshot.best_model[0])
+        missed = _trees.any_leaf(lambda now, then: jnp.any(now != then), params, best)
+        return flagged(flags, REVERT_FAILED, _devices.anywhere(missed, self.options.axis_name))
 
     def _judge(
         self, state: ControllerState, model: Model, name: str, value: Any, descent: Any
     ) -> Outcome:
-        dtype = state.ledger.rate_scale.dtype
+        dtype = state.ledger.floats.dtype
         value = _validate.scalar(name, value, dtype)
         descent = _inputs.descent(self.rule, descent, dtype)
         return self.assess(state._replace(snapshot=None, average=None), model, value, descent)
 
-    def _assess(self, state: ControllerState, model: Model, value: jax.Array, descent: Any) -> Outcome:
+    def _assess(
+        self, state: ControllerState, model: Model, value: jax.Array, descent: Any
+    ) -> Outcome:
         """Judges `value`, which counts as NaN if the model or the optimizer is poisoned."""
         params, model_state = model
-        ledger, axis_name = state.ledger, self.options.axis_name
-        # In mid-revert the inner state is about to be replaced, so its health is no matter.
+        ledger, axis_name = state.ledger.unpacked(), self.options.axis_name
+        # In mid-revert the inner state is about to be replaced: it is neither tested nor saved.
         settled = ledger.revert_steps_left == 0
         poisoned = (
             _trees.any_leaf(lambda leaf: jnp.isnan(_trees.total(leaf)), params)
             | _trees.any_leaf(lambda leaf: ~jnp.isfinite(_trees.total(leaf)), model_state)
             | (settled & _inner.is_poisoned(state.inner_state, self.inner.init(params)))
         )
-        value = _devices.mean(jnp.where(poisoned, jnp.nan, value), axis_name)
+        poisoned = _devices.anywhere(poisoned, axis_name)
+        value = jnp.where(poisoned, jnp.nan, _devices.mean(value, axis_name))
+        # The first model is saved whatever its value: it may not be the one that `init` saw.
+        first = (ledger.num_checks == 0) & ~poisoned
         if state.warmup_end is None:
             warming = state.num_updates < (self.options.warmup or 0)
         else:
@@ -221,23 +251,29 @@ class Engine:
         extras = {"step": state.num_updates}
         if descent is not None:
             extras["descent"] = ledger.rate_scale * _devices.mean(descent, axis_name)
-        return _judge.judge(self.rule, self.options, ledger, state.rule_state, value, warming, extras)
-
-    def _act(self, state: ControllerState, model: Model, outcome: Outcome) -> ControllerState:
-        """Records `outcome`, and saves the model if it is the new best."""
-        ledger, rule_state, improved = outcome
-        old, new = state.snapshot, _snapshot.contents(self.options, model, state.inner_state)
-        # In mid-revert the inner state that goes with the model is the one already saved.
-        settled = state.ledger.revert_steps_left == 0
-        snapshot = Snapshot(
-            _snapshot.saved(self.options, old.best_model, new.best_model, improved),
-            _snapshot.saved(self.options, old.inner_leaves, new.inner_leaves, improved & settled),
+        ledger, rule_state, improved = _judge.judge(
+            self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )
-        return state._replace(ledger=ledger, rule_state=rule_state, snapshot=snapshot)
+        left = jnp.where(
+            ledger.last_decision == REVERT, _steps.REVERT_STEPS, ledger.revert_steps_left
+        )
+        packed = ledger._replace(revert_steps_left=left).packed()
+        return Outcome(packed, rule_state, improved | first, (improved | first) & settled)
 
-    def _restore_inner_state(self, state: ControllerState, wanted: jax.Array) -> ControllerState:
-        live = state.inner_state
+    def _act(
+        self, state: ControllerState, model: Model, outcome: Outcome, restore_inner_state: jax.Array
+    ) -> ControllerState:
+        options, live = self.options, state.inner_state
+        new = _snapshot.contents(options, model, live)
+        snapshot = _snapshot.saved(
+            options, state.snapshot, new, outcome.save_model, outcome.save_inner_state
+        )
         restore = functools.partial(
-            _snapshot.restored_inner_state, self.options, self.inner, live, state.snapshot
+            _snapshot.restored_inner_state, options, self.inner, live, snapshot
         )
-        return state._replace(inner_state=when(wanted, restore, live))
+        return state._replace(
+            ledger=outcome.ledger,
+            rule_state=outcome.rule_state,
+            snapshot=snapshot,
+            inner_state=when(restore_inner_state, restore, live),
+        )

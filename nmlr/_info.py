@@ -70,16 +70,21 @@ def info(state: Any) -> Info:
       step 0: revert, held-out 3 (best 1), scale 0.5; checks 3, cuts 0, reverts 1
     """
     own = _locate.locate(state)
-    (step,) = jax.tree.leaves(own.num_updates)
+    scalars = jax.tree.leaves((own.num_updates, own.envelope))
     upstream = jax.tree.leaves(_locate.upstream(state))
-    ledger = _locate.unboxed_ledger(own)
-    for envelope in jax.tree.leaves(own.envelope):
-        ledger = ledger._replace(rate_scale=ledger.rate_scale * envelope)
-    return _info(step, ledger, upstream, _locate.is_misplaced(state))
+    return _info(own.ledger, upstream, _locate.is_misplaced(state), *scalars)
 
 
 @jax.jit
-def _info(step: jax.Array, ledger: _state.Ledger, upstream: list[Any], misplaced: Any) -> Info:
+def _info(
+    packed: _state.PackedLedger,
+    upstream: list[Any],
+    misplaced: Any,
+    step: jax.Array,
+    envelope: Any = 1,
+) -> Info:
+    ledger = packed.unpacked()
+
     # A scalar may be infinite by design, as the best value of `reduce_on_plateau` is.
     def is_poisoned(leaf: jax.Array) -> jax.Array:
         total = _trees.total(leaf)
@@ -89,7 +94,7 @@ def _info(step: jax.Array, ledger: _state.Ledger, upstream: list[Any], misplaced
     return _trees.copy(
         Info(
             step=step,
-            scale=ledger.rate_scale,
+            scale=ledger.rate_scale * envelope,
             value=jnp.where(ledger.num_checks > 0, ledger.last_heldout, jnp.nan),
             best_value=jnp.where(has(ledger, _state.HAS_BEST), ledger.best_heldout, jnp.nan),
             reference=ledger.last_reference,

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from optax.schedules._inject import WrappedScheduleState
 
 from nmlr import _trees
 
 _COUNTERS = (optax.ScaleByScheduleState, WrappedScheduleState)
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
-_LONGEST_ACCUMULATION = 4096
 
 
 def schedule_step(state: optax.OptState) -> jax.Array:
@@ -38,15 +38,16 @@ def warmup_end(
 
     def update_size(step: jax.Array) -> jax.Array:
         def advance(carry: Any) -> Any:
-            tries, _, probe = carry
-            updates, probe = inner.update(ones, probe, zeros)
-            return tries + 1, optax.tree.norm(updates).astype(jnp.float32), probe
+            updates, probe = inner.update(ones, carry[1], zeros)
+            return jnp.sum(jnp.abs(ravel_pytree(updates)[0])).astype(jnp.float32), probe
 
-        # `MultiSteps` emits zeros until it has accumulated a batch.
-        start = (0, jnp.float32(0), _at_schedule_step(inner.init(zeros), step))
-        return jax.lax.while_loop(
-            lambda carry: (carry[1] == 0) & (carry[0] < _LONGEST_ACCUMULATION), advance, start
-        )[1]
+        def unfinished(carry: Any) -> jax.Array:
+            # `MultiSteps` emits zeros until it has accumulated a batch.
+            waiting = [each.mini_step > 0 for each in _trees.find(carry[1], optax.MultiStepsState)]
+            return jnp.any(jnp.array([carry[0] < 0, *waiting]))
+
+        start = jnp.float32(-1), _at_schedule_step(inner.init(zeros), step)
+        return jax.lax.while_loop(unfinished, advance, start)[0]
 
     @jax.jit
     def first_peak() -> jax.Array:
@@ -81,7 +82,9 @@ def without_cached_gradient(state: optax.OptState, stale: jax.Array) -> optax.Op
 def is_poisoned(state: Any, fresh: Any) -> jax.Array:
     """Whether anything is non-finite that was finite at first; some states hold inf by design."""
     return _trees.any_leaf(
-        lambda now, at_first: ~jnp.isfinite(_trees.total(now)) & jnp.isfinite(_trees.total(at_first)),
+        lambda now, at_first: (
+            ~jnp.isfinite(_trees.total(now)) & jnp.isfinite(_trees.total(at_first))
+        ),
         state,
         fresh,
     )

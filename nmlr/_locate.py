@@ -6,7 +6,7 @@ import jax
 import optax
 
 from nmlr import _trees
-from nmlr._state import ControllerState, Ledger
+from nmlr._state import ControllerState, PackedLedger
 
 
 def locate(tree: Any) -> ControllerState:
@@ -17,10 +17,6 @@ def locate(tree: Any) -> ControllerState:
             f"{len(found)}. Pass the optimizer state, or the part of it that is meant."
         )
     return found[0]
-
-
-def unboxed_ledger(state: ControllerState) -> Ledger:
-    return Ledger(*jax.tree.leaves(state.ledger))
 
 
 def is_misplaced(tree: Any) -> bool:
@@ -46,13 +42,15 @@ def upstream(tree: Any) -> list[Any]:
 
 def unboxed(state: ControllerState, rule_template: Any) -> ControllerState:
     """`state` with plain arrays where the controller computes; NNX boxes every leaf."""
-    plain = state._replace(ledger=unboxed_ledger(state), rule_state=_trees.like(rule_template, state.rule_state))
-    scalars = {
-        name: next(iter(jax.tree.leaves(getattr(state, name))), None)
-        for name in ("num_updates", "warmup_end", "envelope")
-    }
-    if state.average is not None:
-        scalars["average"] = state.average._replace(
-            num_samples=jax.tree.leaves(state.average.num_samples)[0]
-        )
-    return plain._replace(**scalars)
+
+    def bare(box: Any) -> Any:
+        return next(iter(jax.tree.leaves(box)), None)
+
+    average = state.average
+    return state._replace(
+        num_updates=bare(state.num_updates),
+        ledger=PackedLedger(*jax.tree.leaves(state.ledger)),
+        rule_state=_trees.like(rule_template, state.rule_state),
+        warmup_end=bare(state.warmup_end),
+        average=average and average._replace(num_samples=bare(average.num_samples)),
+    )

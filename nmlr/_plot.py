@@ -30,7 +30,9 @@ def plot(
     from matplotlib import pyplot
 
     if isinstance(infos, Info):
-        infos = map(Info._make, zip(*jax.device_get(jax.tree.map(jnp.atleast_1d, infos)), strict=True))
+        infos = map(
+            Info._make, zip(*jax.device_get(jax.tree.map(jnp.atleast_1d, infos)), strict=True)
+        )
     rows = [row.as_dict() for row in infos]
     if not rows or isinstance(rows[0]["step"], list):
         came = "a batched state's" if rows else "none"

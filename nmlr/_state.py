@@ -30,6 +30,20 @@ class Ledger(NamedTuple):
     flags: jax.Array
     revert_steps_left: jax.Array
 
+    def packed(self) -> "PackedLedger":
+        return PackedLedger(jnp.stack(self[:4], -1), jnp.stack(self[4:], -1))
+
+
+class PackedLedger(NamedTuple):
+    """A `Ledger` as it is stored: each leaf of a state adds to the dispatch of every step."""
+
+    floats: jax.Array
+    integers: jax.Array
+
+    def unpacked(self) -> Ledger:
+        # `leaves` takes off the boxes in which NNX keeps arrays.
+        return Ledger(*(row[..., i] for row in jax.tree.leaves(self) for i in range(row.shape[-1])))
+
 
 class Snapshot(NamedTuple):
     """The best checkpoint.
@@ -45,7 +59,7 @@ class ControllerState(NamedTuple):
     """Fields that a configuration does not use are None."""
 
     num_updates: jax.Array
-    ledger: Ledger
+    ledger: PackedLedger
     rule_state: Any
     inner_state: optax.OptState
     live_model_state: Any

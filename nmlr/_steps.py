@@ -22,31 +22,41 @@ def _map_trained(change: Callable[..., jax.Array], updates: optax.Updates, *para
 
 
 def scaled(updates: optax.Updates, params: optax.Params, scale: jax.Array) -> optax.Updates:
-    """`scale * updates` in the params' dtypes, with zeros where there would be no way back.
-
-    No update repairs a NaN, and beyond half the dtype's range `best - params` can overflow.
-    """
+    """`scale * updates`, in the params' dtypes."""
 
     def scale_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
-        dtype, update = jax.typeof(param).dtype, _trees.widened(update)
-        update = (update * scale.astype(update.dtype)).astype(dtype)
-        return jnp.where(jnp.abs(param + update) <= jnp.finfo(dtype).max / 2, update, 0)
+        update = _trees.widened(update)
+        return (update * scale.astype(update.dtype)).astype(jax.typeof(param).dtype)
 
     return _map_trained(scale_leaf, updates, params)
 
 
 def way_back(updates: optax.Updates, params: optax.Params, best: optax.Params) -> optax.Updates:
-    """In the place of `updates`, those that lead to `best`; zero where there is no finite way."""
-    return _map_trained(
-        lambda _, now, then: jnp.where(jnp.isfinite(then - now), then - now, 0), updates, params, best
-    )
+    """In the place of `updates`, those that lead to `best`."""
+    return _map_trained(lambda _, now, then: then - now, updates, params, best)
+
+
+def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) -> optax.Updates:
+    """`updates`, with zeros where there would be no way back.
+
+    No update repairs a NaN, and beyond half the dtype's range `best - params` can overflow.
+    """
+
+    def guard_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
+        largest = jnp.asarray(jnp.finfo(update.dtype).max)
+        limit = jnp.where(reverting, largest, largest / 2)
+        return jnp.where(jnp.abs(param + update) <= limit, update, 0)
+
+    return _map_trained(guard_leaf, updates, params)
 
 
 def descent(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
     """`-<grads, updates>`, which for SGD is the rate times `|g|^2`."""
     terms = _map_trained(
-        lambda update, grad: jnp.sum(_trees.widened(update) * _trees.widened(grad)).real.astype(float),
+        lambda update, grad: jnp.sum(_trees.widened(update) * _trees.widened(grad)).real.astype(
+            float
+        ),
         updates,
         grads,
     )
-    return -sum(jax.tree.leaves(terms))
+    return -jnp.asarray(sum(jax.tree.leaves(terms)))

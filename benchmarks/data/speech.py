@@ -14,6 +14,7 @@ from benchmarks.data import DataError, debian, reading
 FRAME_SECONDS = 0.01
 WINDOW_SECONDS = 0.025
 CONTEXT = 4
+LONGEST_UNLABELLED_SECONDS = 0.25
 MOST_CLASSES = 100_000
 
 
@@ -70,10 +71,14 @@ def read_alignment(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read_voice(folder: Path) -> list[Utterance]:
-    alignments = sorted(folder.glob("**/lab/[!.]*.lab"))
+    # From both sides, so that a file whose partner is missing is noticed.
+    files = (path for kind in ("lab", "wav") for path in folder.glob(f"**/{kind}/[!.]*.{kind}"))
+    alignments = sorted({path.parent.parent / "lab" / f"{path.stem}.lab" for path in files})
     if not alignments:
-        raise DataError(f"{folder} must hold lab/*.lab beside wav/*.wav, got no lab/*.lab.")
-    named = [_read_utterance(path) for path in tqdm(alignments, "cepstra", leave=False, disable=None)]
+        raise DataError(f"{folder} must hold lab/*.lab beside wav/*.wav, got neither.")
+    named = [
+        _read_utterance(path) for path in tqdm(alignments, "cepstra", leave=False, disable=None)
+    ]
     phones = np.unique(np.concatenate([names for _, names in named]))
     return [Utterance(cepstra, np.searchsorted(phones, names)) for cepstra, names in named]
 
@@ -85,7 +90,7 @@ def _read_utterance(alignment: Path) -> tuple[np.ndarray, np.ndarray]:
         rate, samples = wavfile.read(sound, mmap=True)  # Mapping fails on a truncated file.
         if samples.ndim != 1:
             raise ValueError(f"expected one channel, got {samples.shape[1]}")
-        if abs(len(samples) / rate - ends[-1]) > 1:
+        if abs(len(samples) / rate - ends[-1]) > LONGEST_UNLABELLED_SECONDS:
             raise ValueError(f"it lasts {len(samples) / rate:.2f} s, {alignment} {ends[-1]:.2f} s")
         fft_size = 1 << int(rate * WINDOW_SECONDS).bit_length()
         cepstra = python_speech_features.mfcc(
@@ -111,7 +116,8 @@ def _read_npz(path: Path) -> list[Utterance]:
             )
         if labels.min() < 0 or labels.max() >= MOST_CLASSES:
             raise ValueError(
-                f"`labels` must be from 0 to {MOST_CLASSES - 1}, got {labels.min()} to {labels.max()}"
+                f"`labels` must be from 0 to {MOST_CLASSES - 1}, "
+                f"got {labels.min()} to {labels.max()}"
             )
     starts = np.cumsum(lengths.astype(int))[:-1]
     pieces = np.split(features.astype(np.float32), starts), np.split(labels.astype(int), starts)

@@ -18,7 +18,9 @@ def load(source: Path | None, length: int) -> list[np.ndarray]:
             text = index.with_suffix("").read_text("utf-8-sig")
         fortunes.update(" ".join(fortune.split()) for fortune in text.split("\n%\n"))
     if len(fortunes) < 100:
-        raise DataError(f"{folder} must hold 100 or more fortunes (X beside X.dat), got {len(fortunes)}.")
+        raise DataError(
+            f"{folder} must hold 100 or more fortunes (X beside X.dat), got {len(fortunes)}."
+        )
     ordered = sorted(fortunes)
     shuffled = [ordered[i] for i in np.random.default_rng(0).permutation(len(ordered))]
     cut = len(shuffled) // 40

@@ -18,16 +18,27 @@ def _scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) 
     )
 
 
-def _regression(setup: Setup, module: MLP, x: np.ndarray, y: np.ndarray, optimizer: str) -> Workload:
+def _regression(
+    setup: Setup, module: MLP, x: np.ndarray, y: np.ndarray, optimizer: str
+) -> Workload:
     x, y = x.astype(np.float32), ((y - y.mean()) / y.std()).astype(np.float32)
-    splits: list[Batch] = [(x[s], y[s]) for s in (slice(16_384, None), slice(8192), slice(8192, 16_384))]
+    splits: list[Batch] = [
+        (x[s], y[s]) for s in (slice(16_384, None), slice(8192), slice(8192, 16_384))
+    ]
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
-        return jnp.mean((jnp.asarray(module.apply({"params": params}, batch[0]))[:, 0] - batch[1]) ** 2), None
+        return jnp.mean(
+            (jnp.asarray(module.apply({"params": params}, batch[0]))[:, 0] - batch[1]) ** 2
+        ), None
 
     return _scored_by_loss(
-        splits, initializer(module, x[:1]), loss, optimizer=optimizer, batch_size=128,
-        steps=setup.pick(80, 8000, 40_000), watched=1024,
+        splits,
+        initializer(module, x[:1]),
+        loss,
+        optimizer=optimizer,
+        batch_size=128,
+        steps=setup.pick(80, 8000, 40_000),
+        watched=1024,
     )
 
 
@@ -72,4 +83,6 @@ def vae(setup: Setup) -> Workload:
 
     init = initializer(module, splits[0][0][:1], jax.random.key(0))
     steps = setup.pick(80, 6400, 40_000)
-    return _scored_by_loss(splits, init, loss, optimizer="adam", batch_size=64, steps=steps, watched=512)
+    return _scored_by_loss(
+        splits, init, loss, optimizer="adam", batch_size=64, steps=steps, watched=512
+    )

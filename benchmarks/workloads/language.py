@@ -34,8 +34,12 @@ def transformer(setup: Setup) -> Workload:
     windows = text.load(setup.data, length + 1)
     splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
     workload = classifier(
-        Transformer(width, depth), splits, optimizer="adamw", batch_size=setup.pick(16, 16, 64),
-        steps=steps, watched=watched,
+        Transformer(width, depth),
+        splits,
+        optimizer="adamw",
+        batch_size=setup.pick(16, 16, 64),
+        steps=steps,
+        watched=watched,
     )
     return dataclasses.replace(
         workload, error=lambda *arguments: workload.loss(*arguments, None)[0] / math.log(2)

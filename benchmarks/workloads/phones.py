@@ -5,13 +5,22 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
 from benchmarks import decoding
 from benchmarks.data import speech
-from benchmarks.workloads.base import MLP, Batch, Model, Setup, Workload, batch_order, classifier, sample
+from benchmarks.workloads.base import (
+    MLP,
+    Batch,
+    Model,
+    Setup,
+    Workload,
+    batch_order,
+    classifier,
+    sample,
+)
 
 # Hidden widths, frames of context on each side, and batch size.
 TOPOLOGIES = {
@@ -32,17 +41,25 @@ def _frames(setup: Setup, frames: int | None, context: int = 4) -> tuple[list[Ba
 
 
 def recipe(setup: Setup) -> Workload:
-    hidden, context, batch_size = TOPOLOGIES[setup.topology or setup.pick("small", "small", "ebn50")]
+    hidden, context, batch_size = TOPOLOGIES[
+        setup.topology or setup.pick("small", "small", "ebn50")
+    ]
     splits, classes = _frames(setup, setup.pick(1024, 76_800, None), context)
     module = MLP((*hidden, classes), nn.sigmoid)
     steps = PASSES * max(2, len(splits[0][0]) // batch_size)
     workload = classifier(
-        module, splits, optimizer="sgd", batch_size=batch_size, steps=steps,
+        module,
+        splits,
+        optimizer="sgd",
+        batch_size=batch_size,
+        steps=steps,
         watched=setup.pick(256, 4096, 32_768),
     )
     train, _, test = speech.split(speech.load(setup.data))
     hmm = decoding.estimate([labels for _, labels in train], classes)
-    forward = jax.jit(lambda params, x: nn.log_softmax(module.apply({"params": params}, x)))
+    forward = jax.jit(
+        lambda params, x: nn.log_softmax(jnp.asarray(module.apply({"params": params}, x)))
+    )
 
     def phone_error(model: Model) -> dict[str, float]:
         log_posteriors = functools.partial(forward, model[0])
@@ -50,8 +67,14 @@ def recipe(setup: Setup) -> Workload:
         return {"phone_error": decoding.phone_error(hmm, log_posteriors, splits[2][0], references)}
 
     growing = [
-        classifier(MLP((*hidden[:depth], classes), nn.sigmoid), splits, optimizer="sgd",
-                   batch_size=batch_size, steps=steps // PASSES, watched=0)
+        classifier(
+            MLP((*hidden[:depth], classes), nn.sigmoid),
+            splits,
+            optimizer="sgd",
+            batch_size=batch_size,
+            steps=steps // PASSES,
+            watched=0,
+        )
         for depth in range(1, len(hidden) + 1)
     ]
     init = functools.cache(functools.partial(_pretrained, growing))
@@ -69,7 +92,7 @@ def _pretrained(growing: list[Workload], seed: int) -> Model:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _sweep(stage: Workload, params: Any, train: Batch, order: np.ndarray) -> Any:
+def _sweep(stage: Workload, params: Any, train: Batch, order: jax.Array) -> Any:
     def step(params: Any, indices: jax.Array) -> tuple[Any, None]:
         batch = tuple(array[indices] for array in train)
         grads, _ = jax.grad(stage.loss, has_aux=True)(params, None, batch, None)
@@ -82,11 +105,15 @@ def relu(setup: Setup) -> Workload:
     splits, classes = _frames(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((32,), (128, 128), (512,) * 4), classes))
     steps, watched = setup.pick((80, 256), (4000, 3072), (40_000, 16_384))
-    return classifier(module, splits, optimizer="adam", batch_size=256, steps=steps, watched=watched)
+    return classifier(
+        module, splits, optimizer="adam", batch_size=256, steps=steps, watched=watched
+    )
 
 
 def long_run(setup: Setup) -> Workload:
     splits, classes = _frames(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((16,), (48, 48), (512, 512)), classes), nn.tanh)
     steps = setup.pick(80, 30_000, 30_000)
-    return classifier(module, splits, optimizer="momentum", batch_size=32, steps=steps, watched=4096)
+    return classifier(
+        module, splits, optimizer="momentum", batch_size=32, steps=steps, watched=4096
+    )

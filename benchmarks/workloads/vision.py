@@ -32,14 +32,18 @@ def mlp(setup: Setup) -> Workload:
     module = MLP((*setup.pick((16,), (128, 64), (512, 256)), 10))
     steps, watched = setup.pick((80, 256), (6400, 2048), (20_000, 10_000))
     splits = fashion(setup, shrink=True)
-    return classifier(module, splits, optimizer="momentum", batch_size=128, steps=steps, watched=watched)
+    return classifier(
+        module, splits, optimizer="momentum", batch_size=128, steps=steps, watched=watched
+    )
 
 
 def cnn(setup: Setup) -> Workload:
     module = CNN(setup.pick((4,), (8, 16), (32, 64, 128)))
     steps, watched = setup.pick((80, 256), (1600, 768), (40_000, 10_000))
     splits = fashion(setup, shrink=True)
-    return classifier(module, splits, optimizer="momentum", batch_size=64, steps=steps, watched=watched)
+    return classifier(
+        module, splits, optimizer="momentum", batch_size=64, steps=steps, watched=watched
+    )
 
 
 def short_run(setup: Setup) -> Workload:
@@ -57,7 +61,9 @@ def study(activation: str, optimizer: str, inputs: str, setup: Setup) -> Workloa
         splits = [((x - mean) / deviation, y) for x, y in splits]
     module = MLP((*setup.pick((16,), (32, 32), (64, 32)), 10), getattr(nn, activation))
     steps, watched = setup.pick((80, 256), (6000, 1024), (200 * 390, 10_000))
-    return classifier(module, splits, optimizer=optimizer, batch_size=128, steps=steps, watched=watched)
+    return classifier(
+        module, splits, optimizer=optimizer, batch_size=128, steps=steps, watched=watched
+    )
 
 
 def digits(setup: Setup) -> Workload:
@@ -66,4 +72,6 @@ def digits(setup: Setup) -> Workload:
     pixels, labels = load_digits(return_X_y=True)
     x, y = sample((pixels.astype(np.float32) / 16, labels.astype(np.int32)), None)
     splits = [(x[part], y[part]) for part in (slice(700, None), slice(300), slice(300, 700))]
-    return classifier(MLP((64, 10)), splits, optimizer="sgd", batch_size=32, steps=1200, watched=300)
+    return classifier(
+        MLP((64, 10)), splits, optimizer="sgd", batch_size=32, steps=1200, watched=300
+    )

@@ -24,7 +24,7 @@ _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """The ingredients, which the benchmarks remove one at a time. Times are shares of the budget."""
+    """The ingredients, which the benchmarks remove in turn. Times are shares of the budget."""
 
     first_scale: float = 1 / 512
     search_until: float = 0.3
@@ -150,9 +150,13 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
         stuck = learning & (scale >= design.climb**2 * record_scale)
         failed = ((value > best) & _differs(value, best)) | stuck
         # A failure before any learning may be a fluke or too high a start: try once more.
-        ends = (failed & has_record & (learning | state.failed_once)) | ~before(design.search_until, step)
+        ends = (failed & has_record & (learning | state.failed_once)) | ~before(
+            design.search_until, step
+        )
 
-        next_scale = scale * jnp.where(failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb))
+        next_scale = scale * jnp.where(
+            failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb)
+        )
         settled = jnp.where(has_record, record_scale, scale) * jnp.where(failed, design.back_off, 1)
         kept = jnp.where(failed, best, value)
         state = state._replace(
@@ -162,7 +166,12 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
             searching=~ends,
             failed_once=state.failed_once | failed,
         )
-        return state, action(cut=False, revert=failed), jnp.where(ends, settled, next_scale), jnp.array(False)
+        return (
+            state,
+            action(cut=False, revert=failed),
+            jnp.where(ends, settled, next_scale),
+            jnp.array(False),
+        )
 
     def track(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
         failed = (value > worst(state.window)) & _differs(value, worst(state.window))
@@ -178,11 +187,18 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
             misses_in_a_row=misses,
             stalled=stalled,
         )
-        return state, action(cut=steering & missed, revert=failed), scale, stalled & (misses >= _FINISHED)
+        return (
+            state,
+            action(cut=steering & missed, revert=failed),
+            scale,
+            stalled & (misses >= _FINISHED),
+        )
 
     def decide(state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array) -> Verdict:
         arguments = state, value, best, scale, step
-        state, decision, scale, done = _trees.select(state.searching, search(*arguments), track(*arguments))
+        state, decision, scale, done = _trees.select(
+            state.searching, search(*arguments), track(*arguments)
+        )
         if total_steps is not None:
             done = step >= total_steps
         return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done

@@ -72,7 +72,7 @@ def newbob(
             variant, value == huge(value)
         )
         gain = jnp.where(revert, 0, previous - value)
-        unit = {"quicknet": 1, "returnn": jnp.abs(value)}.get(variant, jnp.abs(previous))
+        unit: Any = {"quicknet": 1, "returnn": jnp.abs(value)}.get(variant, jnp.abs(previous))
         cut = halving | revert | (gain < cut_below * unit)
         done = False if stop_below is None else halving & (revert | (gain < stop_below * unit))
         state = NewBobState(jnp.where(revert, best, value), cut & (stop_below is not None))

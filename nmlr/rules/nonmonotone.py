@@ -26,7 +26,10 @@ def open_window(baseline: jax.Array, history: int) -> Window:
 
 def record(window: Window, value: jax.Array) -> Window:
     values, count = window
-    return Window(jnp.where(jnp.arange(values.size, dtype=count.dtype) == count % values.size, value, values), count + 1)
+    return Window(
+        jnp.where(jnp.arange(values.size, dtype=count.dtype) == count % values.size, value, values),
+        count + 1,
+    )
 
 
 def worst(window: Window) -> jax.Array:
@@ -86,7 +89,12 @@ def nonmonotone(
         cut = worse | ((window.num_recorded >= history) & (value + enough > reference))
         reverted = worse & (revert | (value == huge(value)))
         window = record(window, jnp.where(reverted, best, value))
-        return window, action(cut=cut, revert=reverted), jnp.where(cut, scale * factor, scale), False
+        return (
+            window,
+            action(cut=cut, revert=reverted),
+            jnp.where(cut, scale * factor, scale),
+            False,
+        )
 
     extras = () if armijo is None else ("descent",)
     rule = Rule(lambda baseline: open_window(baseline, history), decide, worst, extras)

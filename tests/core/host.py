@@ -30,12 +30,17 @@ def main(port, rank):
         return jax.tree.map(place, jax.device_get(tree))
 
     batch, heldout = spread(P("data"), (data(rank), data(2 + rank)))
-    for rule in (functools.partial(nmlr.nonmonotone, every=4), functools.partial(nmlr.auto, total_steps=60)):
+    for rule in (
+        functools.partial(nmlr.nonmonotone, every=4),
+        functools.partial(nmlr.auto, total_steps=60),
+    ):
         tx = rule(optax.sgd(200.0), heldout_fn=loss)
 
         @jax.jit
         def step(params, state, batch, heldout, tx=tx):
-            updates, state = tx.update(jax.grad(loss)(params, batch), state, params, heldout_data=heldout)
+            updates, state = tx.update(
+                jax.grad(loss)(params, batch), state, params, heldout_data=heldout
+            )
             return optax.apply_updates(params, updates), state
 
         params, infos = spread(P(), start()), []
@@ -44,6 +49,11 @@ def main(port, rank):
             params, state = step(params, state, batch, heldout)
             infos.append(jax.device_get(nmlr.info(state)))
         print("result", letters(infos), np.asarray(params["w"].addressable_data(0)).tobytes().hex())
+
+    # Alone, one host would keep the rate and the other revert.
+    tx = nmlr.nonmonotone(optax.sgd(1.0), history=1)
+    _, state = tx.check(*tx.check(0.0, tx.init(0.0), 1.0), (0.98, 1.01)[rank])
+    assert nmlr.info(state).decision == nmlr.CUT
     jax.distributed.shutdown()
 
 

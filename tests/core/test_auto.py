@@ -13,7 +13,9 @@ from tests.support import letters, loss, scan, start, stepper, train
 
 @jax.jit
 def final_loss(rate):
-    return nmlr.info(train(nmlr.auto(optax.sgd(rate), total_steps=400, heldout_fn=loss), steps=400)[1]).best_value
+    return nmlr.info(
+        train(nmlr.auto(optax.sgd(rate), total_steps=400, heldout_fn=loss), steps=400)[1]
+    ).best_value
 
 
 @given(st.floats(-4, 3))
@@ -36,7 +38,10 @@ def test_search_then_tracking():
 def test_a_rate_that_would_kill_the_network_is_never_reached_unjudged():
     x = jax.random.normal(jax.random.key(0), (128, 8))
     labels = (x[:, 0] * x[:, 1] > 0).astype(int)
-    params = [jax.random.normal(jax.random.key(i), s) / 3 for i, s in enumerate([(8, 16), (16, 16), (16, 2)])]
+    params = [
+        jax.random.normal(jax.random.key(i), s) / 3
+        for i, s in enumerate([(8, 16), (16, 16), (16, 2)])
+    ]
 
     def objective(w):
         logits = jax.nn.relu(jax.nn.relu(x @ w[0]) @ w[1]) @ w[2]
@@ -47,7 +52,9 @@ def test_a_rate_that_would_kill_the_network_is_never_reached_unjudged():
         return optax.apply_updates(params, updates), state
 
     tx = nmlr.auto(optax.adam(10.0), total_steps=500, heldout_fn=objective)
-    assert objective(nmlr.best_params(scan(step, params, tx.init(params), 500)[1])) < 0.1 * jnp.log(2)
+    assert objective(nmlr.best_params(scan(step, params, tx.init(params), 500)[1])) < 0.1 * jnp.log(
+        2
+    )
 
 
 @pytest.mark.parametrize("total_steps", [2, 7, 101])

@@ -81,7 +81,9 @@ def test_other_keywords_reach_the_inner_optimizer_and_ours_do_not(rule):
     inner = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
     tx = optax.chain(optax.clip(1.0), rule(inner, every=4))
     updates, state = tx.update(start(), tx.init(start()), start(), heldout_fn=loss, value=3.0)
-    chex.assert_trees_all_close(updates, optax.tree.scale(3 * nmlr.info(state).scale, start()), rtol=1e-5)
+    chex.assert_trees_all_close(
+        updates, optax.tree.scale(3 * nmlr.info(state).scale, start()), rtol=1e-5
+    )
 
 
 @each_rule
@@ -126,14 +128,18 @@ def test_vmap_lanes_are_independent_and_evaluate_only_at_checks(rule):
     states = jax.vmap(lambda _: rule(optax.sgd(1.0), every=10).init(start()))(rates)
 
     def lane(rate, state):
-        return scan(stepper(rule(optax.sgd(rate), every=10, heldout_fn=counted)), start(), state, 40)
+        return scan(
+            stepper(rule(optax.sgd(rate), every=10, heldout_fn=counted)), start(), state, 40
+        )
 
     params, states = jax.vmap(lane)(rates, states)
     jax.effects_barrier()
     assert len(calls) <= nmlr.info(states).checks.sum() and len(calls) < 30
     for index, rate in enumerate(rates):
         alone, state = run(rate, loss)
-        chex.assert_trees_all_close(jax.tree.map(lambda x, i=index: x[i], params), alone, rtol=1e-3, atol=1e-4)
+        chex.assert_trees_all_close(
+            jax.tree.map(lambda x, i=index: x[i], params), alone, rtol=1e-3, atol=1e-4
+        )
         assert nmlr.info(states).reverts[index] == nmlr.info(state).reverts
 
 
@@ -156,7 +162,14 @@ def test_complex_integer_and_absent_leaves(rule):
 
 def test_a_scale_of_one_leaves_the_inner_optimizer_as_it_is():
     wrapped = nmlr.nonmonotone(optax.adam(0.05), every=5, heldout_fn=loss)
-    chex.assert_trees_all_close(train(wrapped, steps=20)[0], train(optax.adam(0.05), steps=20)[0], atol=1e-6)
+    chex.assert_trees_all_close(
+        train(wrapped, steps=20)[0], train(optax.adam(0.05), steps=20)[0], atol=1e-6
+    )
+
+
+def test_check_outlives_a_trip_through_a_pytree():
+    tx = jax.tree.map(lambda leaf: leaf, nmlr.nonmonotone(optax.sgd(1.0)))
+    assert nmlr.info(tx.check(0.0, tx.init(0.0), 2.0)[1]).best_value == 2
 
 
 def test_a_run_can_be_differentiated():
@@ -164,7 +177,9 @@ def test_a_run_can_be_differentiated():
         return loss(train(wrap(optax.sgd(rate)), steps=6)[0])
 
     wrap = functools.partial(nmlr.nonmonotone, every=2, heldout_fn=loss)
-    assert jax.grad(final_loss)(0.1, wrap) == pytest.approx(float(jax.grad(final_loss)(0.1, lambda tx: tx)), rel=1e-4)
+    assert jax.grad(final_loss)(0.1, wrap) == pytest.approx(
+        float(jax.grad(final_loss)(0.1, lambda tx: tx)), rel=1e-4
+    )
 
 
 @main_rules

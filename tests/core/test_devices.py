@@ -49,7 +49,9 @@ def on_one_device(rule):
 
 
 def assert_as_on_one_device(rule, params, info):
-    chex.assert_trees_all_close(jax.device_get((params, info)), on_one_device(rule), rtol=2e-3, atol=1e-4)
+    chex.assert_trees_all_close(
+        jax.device_get((params, info)), on_one_device(rule), rtol=2e-3, atol=1e-4
+    )
 
 
 @each_rule
@@ -58,7 +60,9 @@ def test_pmap(rule):
     shards = jax.tree.map(lambda x: x.reshape(4, 4, -1), (data(), data(1)))
     params = jax.tree.map(lambda x: jnp.stack([x] * 4), start())
     state = jax.pmap(tx.init, devices=DEVICES)(params)
-    params, state = jax.pmap(functools.partial(run, tx, axis="data"), "data", devices=DEVICES)(params, state, *shards)
+    params, state = jax.pmap(functools.partial(run, tx, axis="data"), "data", devices=DEVICES)(
+        params, state, *shards
+    )
     result = jax.device_get((params, nmlr.info(state)))
     assert all((leaf == leaf[0]).all() for leaf in jax.tree.leaves(result))
     assert_as_on_one_device(rule, *jax.tree.map(lambda x: x[0], result))
@@ -67,7 +71,9 @@ def test_pmap(rule):
 @main_rules
 def test_shard_map(rule):
     tx, specs = unstable(rule, axis_name="data"), (P(), P(), P("data"), P("data"))
-    mapped = jax.shard_map(functools.partial(run, tx, axis="data"), mesh=mesh_of(), in_specs=specs, out_specs=P())
+    mapped = jax.shard_map(
+        functools.partial(run, tx, axis="data"), mesh=mesh_of(), in_specs=specs, out_specs=P()
+    )
     params, state = jax.jit(mapped)(start(), tx.init(start()), data(), data(1))
     assert_as_on_one_device(rule, params, nmlr.info(state))
 
@@ -146,8 +152,14 @@ def test_a_forgotten_axis_name_is_refused_and_independence_can_be_declared():
         return nmlr.info(tx.check(*tx.check(0.0, tx.init(0.0), 1.0), value)[1]).decision
 
     values = np.array([0.5, 2, 0.5, 2])
-    spread = jax.shard_map(lambda x: decide(x[0])[None], mesh=mesh_of(), in_specs=P("data"), out_specs=P("data"))
-    for mapped in (jax.pmap(decide, devices=DEVICES), jax.pmap(decide, "data", devices=DEVICES), spread):
+    spread = jax.shard_map(
+        lambda x: decide(x[0])[None], mesh=mesh_of(), in_specs=P("data"), out_specs=P("data")
+    )
+    for mapped in (
+        jax.pmap(decide, devices=DEVICES),
+        jax.pmap(decide, "data", devices=DEVICES),
+        spread,
+    ):
         with pytest.raises(ValueError, match="`axis_name` must be given"):
             mapped(values)
     independent = jax.pmap(functools.partial(decide, axis_name=()), devices=DEVICES)
@@ -160,13 +172,18 @@ def test_two_processes_end_alike():
         port = str(probe.getsockname()[1])
     command = [sys.executable, "-m", "tests.core.host", port]
     root = Path(__file__).parents[2]
-    hosts = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, cwd=root) for rank in "01"]
+    hosts = [
+        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, cwd=root)
+        for rank in "01"
+    ]
     try:
         outputs = [host.communicate(timeout=180)[0] for host in hosts]
     finally:
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0]
-    first, second = ([line for line in out.splitlines() if line.startswith("result")] for out in outputs)
+    first, second = (
+        [line for line in out.splitlines() if line.startswith("result")] for out in outputs
+    )
     assert first == second and len(first) == 2
     assert all("K" in line and "R" in line for line in first)

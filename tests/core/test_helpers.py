@@ -20,8 +20,12 @@ from tests.support import Feeder
 @given(size=st.integers(1, 20), batch_size=st.integers(1, 25))
 def test_batched_gives_the_mean_over_all(size, batch_size):
     x = np.random.default_rng(size).normal(size=(size, 3)).astype("float32")
-    heldout_fn = nmlr.batched(lambda w, shift, batch: jnp.mean(w * batch["x"] ** 2 + shift), batch_size)
-    assert float(jax.jit(heldout_fn)(2.0, 1.0, {"x": x})) == pytest.approx((2 * x**2 + 1).mean(), rel=1e-5)
+    heldout_fn = nmlr.batched(
+        lambda w, shift, batch: jnp.mean(w * batch["x"] ** 2 + shift), batch_size
+    )
+    assert float(jax.jit(heldout_fn)(2.0, 1.0, {"x": x})) == pytest.approx(
+        (2 * x**2 + 1).mean(), rel=1e-5
+    )
 
 
 def test_batched_holds_the_activations_of_one_batch():
@@ -43,7 +47,12 @@ def test_batched_refuses_ragged_or_empty_data(data):
 def test_info_goes_into_a_logger():
     row = Feeder(nmlr.nonmonotone, "update")([2, 1, 3])[-1].as_dict("lr/")
     assert json.loads(json.dumps(row)) == row
-    assert (row["lr/scale"], row["lr/reverts"], row["lr/reference"], row["lr/done"]) == (0.5, 1, 2, False)
+    assert (row["lr/scale"], row["lr/reverts"], row["lr/reference"], row["lr/done"]) == (
+        0.5,
+        1,
+        2,
+        False,
+    )
 
 
 def test_info_before_any_check_claims_no_value():
@@ -54,7 +63,9 @@ def test_info_before_any_check_claims_no_value():
 @pytest.mark.parametrize("stacked", [False, True])
 def test_plot_marks_cuts_and_reverts(stacked):
     infos = Feeder(nmlr.nonmonotone, "update", history=1)([3, 2, 1.999, np.nan, 1, 1e9])
-    above, below = nmlr.plot(jax.tree.map(lambda *x: np.stack(x), *infos) if stacked else infos, rate=0.1).axes
+    above, below = nmlr.plot(
+        jax.tree.map(lambda *x: np.stack(x), *infos) if stacked else infos, rate=0.1
+    ).axes
     cuts, reverts = (marks.get_offsets() for marks in above.collections)
     assert (cuts[:, 0].tolist(), reverts[:, 0].tolist()) == ([3], [4, 6])
     assert reverts[:, 1].tolist() == [above.get_ylim()[1]] * 2 and above.get_ylim()[1] < 4
@@ -69,7 +80,8 @@ def test_plot_needs_infos():
 def test_import_starts_no_backend_and_loads_no_extra():
     # `jax.distributed.initialize` and `jax_num_cpu_devices` both fail once a backend has started.
     code = (
-        "import sys, jax, optax, nmlr; nmlr.auto(optax.sgd(1.0)); jax.config.update('jax_num_cpu_devices', 2);"
+        "import sys, jax, optax, nmlr; nmlr.auto(optax.sgd(1.0));"
+        "jax.config.update('jax_num_cpu_devices', 2);"
         "assert not {'flax', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

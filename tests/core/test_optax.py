@@ -51,7 +51,12 @@ def test_line_searches_never_reuse_a_stale_gradient(inner):
     def step(params, state, penalty):
         value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
         updates, state = tx.update(
-            grad, state, params, value=value, grad=grad, value_fn=loss,
+            grad,
+            state,
+            params,
+            value=value,
+            grad=grad,
+            value_fn=loss,
             heldout_fn=lambda params: loss(params) + penalty,
         )
         return optax.apply_updates(params, updates), state, grad
@@ -97,7 +102,9 @@ def test_hyperparameters_can_be_read_set_and_injected():
         return nmlr.nonmonotone(optax.sgd(rate), factor=factor, every=4)
 
     injected = train(optax.inject_hyperparams(make)(8.0, 0.25), steps=20, heldout_fn=loss)
-    chex.assert_trees_all_close(injected[0], train(make(8.0, 0.25), steps=20, heldout_fn=loss)[0], atol=1e-5)
+    chex.assert_trees_all_close(
+        injected[0], train(make(8.0, 0.25), steps=20, heldout_fn=loss)[0], atol=1e-5
+    )
 
 
 WARMUP = optax.warmup_cosine_decay_schedule(0.0, 1e-4, 100, 1000)

@@ -21,8 +21,16 @@ RULES = [
         (nmlr.newbob, references.NewBob, {"variant": variant})
         for variant in ("kaldi", "quicknet", "speechbrain", "returnn")
     ),
-    (nmlr.plateau, references.Plateau, {"factor": 0.25, "patience": 2, "cooldown": 1, "revert": True}),
-    (nmlr.plateau, references.Plateau, {"factor": 0.5, "patience": 1, "cooldown": 0, "revert": False}),
+    (
+        nmlr.plateau,
+        references.Plateau,
+        {"factor": 0.25, "patience": 2, "cooldown": 1, "revert": True},
+    ),
+    (
+        nmlr.plateau,
+        references.Plateau,
+        {"factor": 0.5, "patience": 1, "cooldown": 0, "revert": False},
+    ),
 ]
 seeds = st.integers(0, 2**32 - 1)
 
@@ -50,7 +58,9 @@ def test_rule_agrees_with_plain_python(index, path, mode, seed):
     values, sign = random_trace(seed), 1 if mode == "min" else -1
     _, reference, options = RULES[index]
     infos = feeder(index, path, mode)([sign * value for value in values])
-    decisions, scales, bests, dones = zip(*references.run(reference(values[0], **options), values), strict=True)
+    decisions, scales, bests, dones = zip(
+        *references.run(reference(values[0], **options), values), strict=True
+    )
     assert letters(infos) == "".join(decisions)
     assert [info.scale for info in infos[1:]] == pytest.approx(scales, rel=1e-6)
     assert tuple(sign * info.best_value for info in infos[1:]) == bests
@@ -62,7 +72,10 @@ def test_rule_agrees_with_plain_python(index, path, mode, seed):
 )
 def test_plateau_agrees_with_optax(options):
     options = {"factor": 0.5, "min_scale": 1e-6, **options}
-    ours, theirs = Feeder(nmlr.plateau, "check", **options), optax.contrib.reduce_on_plateau(**options)
+    ours, theirs = (
+        Feeder(nmlr.plateau, "check", **options),
+        optax.contrib.reduce_on_plateau(**options),
+    )
     update = jax.jit(theirs.update)
     for seed in range(20):
         values, state = random_trace(seed, faults=False), theirs.init(jnp.zeros(1))
@@ -87,7 +100,9 @@ def test_whole_run_agrees_with_numpy(path, epsilon, wrapped):
         return ((x[0] @ w - y[0]) ** 2).mean()
 
     idle = 2 if path == "update" else 0
-    expected = references.algorithm_1(np.zeros(4), gradient, heldout, eta, steps, every, 3, epsilon, idle)
+    expected = references.algorithm_1(
+        np.zeros(4), gradient, heldout, eta, steps, every, 3, epsilon, idle
+    )
     assert set(expected[2]) == set("KCR")
 
     with jax.enable_x64(True):

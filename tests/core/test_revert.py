@@ -98,6 +98,12 @@ def test_a_poisoned_optimizer_is_never_saved_though_the_loss_falls(gradient):
     chex.assert_tree_all_finite(state.inner_state)
 
 
+def test_params_loaded_after_init_outlive_a_nan_baseline():
+    tx = nmlr.nonmonotone(optax.sgd(1.0))
+    _, state = tx.check(jnp.float32(7), tx.init(jnp.float32(0)), jnp.nan)
+    assert tx.check(jnp.float32(8), state, jnp.nan)[0] == 7
+
+
 def test_check_ends_a_revert_that_is_under_way():
     tx = scripted(optax.sgd(1.0, momentum=0.9))
     step, params, state = stepping(tx), jnp.float32(0.3), tx.init(jnp.float32(0.3))
@@ -110,7 +116,9 @@ def test_check_ends_a_revert_that_is_under_way():
 
 
 def test_a_params_only_snapshot_restarts_moments_but_not_schedules():
-    tx = nmlr.nonmonotone(optax.sgd(lambda step: 1.0 + step, momentum=0.9), snapshot="params", warmup=0)
+    tx = nmlr.nonmonotone(
+        optax.sgd(lambda step: 1.0 + step, momentum=0.9), snapshot="params", warmup=0
+    )
     params, state = tx.check(jnp.float32(0), tx.init(jnp.float32(0)), 1.0)
     for _ in range(3):
         _, state = tx.update(jnp.float32(100), state, params)
@@ -141,7 +149,9 @@ def test_random_streams_go_on():
 
 def test_a_later_link_that_rescales_a_revert_is_reported():
     controller = nmlr.nonmonotone(optax.sgd(30.0), every=4, heldout_fn=loss)
-    assert "revert_failed" in str(nmlr.info(train(optax.chain(controller, optax.scale(0.5)), steps=6)[1]))
+    assert "revert_failed" in str(
+        nmlr.info(train(optax.chain(controller, optax.scale(0.5)), steps=6)[1])
+    )
     sound = nmlr.info(train(controller, steps=6)[1])
     assert sound.reverts == 1 and not sound.revert_failed
 

@@ -67,7 +67,9 @@ def test_rules_side_by_side(path, name):
 
 @both_paths
 def test_accuracy(path):
-    infos = Feeder(nmlr.nonmonotone, path, history=2, mode="max")([0.5, 0.6, 0.7, 0.702, 0.703, 0.6])
+    infos = Feeder(nmlr.nonmonotone, path, history=2, mode="max")(
+        [0.5, 0.6, 0.7, 0.702, 0.703, 0.6]
+    )
     assert letters(infos) == "KKKCR"
     assert (infos[-1].best_value, infos[-1].reference) == pytest.approx((0.703, 0.702))
 
@@ -100,7 +102,9 @@ def test_a_revert_returns_to_a_record_set_during_a_cut():
 
 
 def test_a_non_finite_value_reverts_whatever_the_rule_says():
-    never = nmlr.Rule(lambda _: (), lambda state, value, best, scale: (state, nmlr.KEEP, scale, False))
+    never = nmlr.Rule(
+        lambda _: (), lambda state, value, best, scale: (state, nmlr.KEEP, scale, False)
+    )
     infos = Feeder(functools.partial(nmlr.control, rule=never), "check")([1, 5, nan])
     assert (letters(infos), infos[-1].scale) == ("KR", 0.5)
 

@@ -72,7 +72,9 @@ def test_another_history_is_refused(save_and_load, tmp_path):
 def stored_optimizer(name):
     """Uses every optional part of the state."""
     inner = optax.adam(optax.linear_schedule(0.5, 1.0, 2))
-    return RULES[name](inner, every=4, heldout_fn=lambda params, _: loss(params), model_state=jnp.ones(2))
+    return RULES[name](
+        inner, every=4, heldout_fn=lambda params, _: loss(params), model_state=jnp.ones(2)
+    )
 
 
 @pytest.mark.parametrize("name", ["nonmonotone", "newbob", "plateau", "auto"])
@@ -82,7 +84,9 @@ def test_released_states_open_whole(name):
     fresh = {"params": start(), "state": tx.init(start())}
     loaded = serialization.from_bytes(fresh, stored)
     chex.assert_trees_all_equal_shapes_and_dtypes(loaded, fresh)
-    chex.assert_trees_all_equal(serialization.to_state_dict(loaded), serialization.msgpack_restore(stored))
+    chex.assert_trees_all_equal(
+        serialization.to_state_dict(loaded), serialization.msgpack_restore(stored)
+    )
 
     expected = json.loads((FIXTURES / f"{name}-1.json").read_text())
     info = nmlr.info(loaded).as_dict()

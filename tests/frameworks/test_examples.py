@@ -38,7 +38,10 @@ def test_example_with_auto(name, monkeypatch):
     assert_trained(example, example.checks_in_the_step())
 
 
-RULES = [functools.partial(nmlr.nonmonotone, every=10), functools.partial(nmlr.auto, total_steps=300)]
+RULES = [
+    functools.partial(nmlr.nonmonotone, every=10),
+    functools.partial(nmlr.auto, total_steps=300),
+]
 POISON = (flax_linen.train[0] * float("nan"), flax_linen.train[1])
 
 
@@ -58,7 +61,9 @@ def until_reverted(step, state):
 @pytest.mark.parametrize("rule", RULES)
 def test_linen_model_is_whole_after_a_revert(rule):
     state = flax_linen.create(rule, heldout_fn=flax_linen.loss)
-    state = until_reverted(functools.partial(flax_linen.train_step, heldout=flax_linen.heldout), state)
+    state = until_reverted(
+        functools.partial(flax_linen.train_step, heldout=flax_linen.heldout), state
+    )
     model = state.params, nmlr.model_state(state)
     chex.assert_trees_all_equal(model, (nmlr.best_params(state), nmlr.best_model_state(state)))
     best = float(nmlr.info(state).best_value)
@@ -73,7 +78,9 @@ def test_nnx_model_is_whole_after_a_revert_and_dropout_goes_on(rule):
 
     model, optimizer = until_reverted(step, flax_nnx.create(rule))
     best = nmlr.best_params(optimizer), nmlr.best_model_state(optimizer)
-    chex.assert_trees_all_equal(*map(jax.tree.leaves, (nnx.state(model, nnx.Param, nnx.BatchStat), best)))
+    chex.assert_trees_all_equal(
+        *map(jax.tree.leaves, (nnx.state(model, nnx.Param, nnx.BatchStat), best))
+    )
     assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [optimizer.step[...]]
     model.eval()
     value = float(nmlr.info(optimizer).best_value)

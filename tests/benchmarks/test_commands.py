@@ -1,0 +1,114 @@
+"""The command line, at the quick size."""
+
+import math
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from benchmarks import records, summary, workloads
+from benchmarks.__main__ import main
+from benchmarks.methods import METHODS
+from benchmarks.training import Trainer
+
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
+
+
+def run(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def test_digits(tmp_path, capsys):
+    run("digits", "--plot", tmp_path / "digits.png")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:-1]]
+    assert [row[0] for row in rows] == ["0.003", "0.3", "30"]
+    assert all(float(row[-1]) < 8 for row in rows)
+    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_phones(corpus, capsys):
+    run("phones", "--size", "quick", "--data", corpus)
+    out = capsys.readouterr().out
+    assert "Test frame error" in out and "nonmonotone" in out and "newbob-kaldi" in out
+    assert len([float(figure) for figure in out.splitlines()[-1].split()]) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("phones-relu", "schedule-free"),
+        ("fashion-mlp", "plateau-0.5"),
+        ("fashion-cnn", "auto"),
+        ("transformer", "cosine"),
+        ("teacher", "armijo"),
+        ("friedman", "prodigy"),
+        ("vae", "training-chunk"),
+        ("300-steps", "schedule-free-adamw"),
+        ("30000-steps", "adagrad"),
+        ("selu-adamax-standardised", "keras-decay"),
+    ],
+)
+def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, name, method):
+    workload = workloads.build(name, workloads.Setup("quick", corpus))
+    trainer = Trainer(workload, METHODS[method])
+    first, second = (trainer.run(rate, 0).record for rate in (0.03, 0.01))
+    assert first["test"] < workload.error(*workload.init(0), workload.test)
+    assert len(second["curve"]) == 20 and trainer.advance._cache_size() == 1
+
+
+def test_a_sweep_resumes_and_reports(tmp_path):
+    sweep = [
+        "sweep",
+        "--size",
+        "quick",
+        "--workloads",
+        "teacher",
+        "--methods",
+        "cosine",
+        "--out",
+        tmp_path,
+    ]
+    run(*sweep, "--seeds", 2, "--workers", 1)
+    path = tmp_path / "teacher" / "cosine.jsonl"
+    whole = records.read(path)
+    records.write(path, whole[:1])  # As after a kill.
+    run(*sweep, "--seeds", 2, "--workers", 1)
+    resumed = records.read(path)
+    assert resumed[0] == whole[0] and len(whole) == 4
+    assert [run["test"] for run in resumed] == [run["test"] for run in whole]
+
+    run("report", tmp_path)
+    assert "| cosine" in (tmp_path / "results.md").read_text("utf-8")
+    with pytest.raises(SystemExit, match="another --out"):
+        run(*sweep, "--size", "full")
+    path.write_text(path.read_text()[:-20])
+    with pytest.raises(SystemExit, match=r"cosine\.jsonl"):
+        run("report", tmp_path)
+
+
+def test_the_committed_tables_come_from_the_committed_records(tmp_path):
+    run("report", RESULTS / "standard", "--out", tmp_path)
+    assert (tmp_path / "results.md").read_bytes() == (RESULTS / "results.md").read_bytes()
+
+
+def test_rates_are_chosen_on_heldout_and_a_miss_is_never():
+    runs = pd.DataFrame(
+        {"rate": [1, 1, 2, 2], "seed": [0, 1, 0, 1], "heldout": [1, 1, 2, 2], "test": [9, 7, 3, 3]}
+    )
+    runs = runs.assign(steps=100, seconds=4.0, curve=[[5, 2]] * 2 + [[2, 1]] * 2)
+    low, high = summary.at(runs, 1), summary.at(runs, 2)
+    assert summary.tuned(runs).test.tolist() == [9, 7]
+    assert summary.versus(high, low) == "-62.5% win"
+    assert summary.versus(low.assign(test=[10, 5]), low).endswith("tie")
+    assert summary.time_to_target(high, low) == (50, 2)
+    assert summary.time_to_target(low, high) == (math.inf, math.inf)
+
+
+def test_cost(tmp_path):
+    run("cost", "--suites", "quick", "memory", "--rounds", 2, "--out", tmp_path / "cost.md")
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in (tmp_path / "cost.md").read_text().splitlines()
+    ]
+    assert ["params only", "4", "12"] in rows and ["nonmonotone", "4", "20"] in rows
+    assert any(row[:1] == ["1k"] for row in rows)
