@@ -25,7 +25,7 @@ Arguments = argparse.Namespace
 def run_digits(args: Arguments) -> None:
     """Compare the rules on scikit-learn's digits, offline."""
     methods = ("newbob-kaldi", "nonmonotone", "auto")
-    compare.compare("digits", Setup(), methods, (0.003, 0.3, 30.0), args.plot)
+    compare.compare("digits", Setup(), methods, (3.0, 0.003, 0.03, 0.3, 30.0), args.plot)
 
 
 def run_phones(args: Arguments) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import jax
 from matplotlib import pyplot
 from tabulate import tabulate
 from tqdm import tqdm
@@ -17,8 +19,9 @@ from benchmarks.workloads.base import Setup
 def compare(
     name: str, setup: Setup, methods: Sequence[str], rates: Sequence[float], plot: Path | None
 ) -> None:
+    """The plot shows the runs from the first of `rates`."""
     workload, unit = workloads.build(name, setup), workloads.WORKLOADS[name].unit
-    rows = {rate: {"starting rate": rate} for rate in rates}
+    rows = {rate: {"starting rate": rate} for rate in sorted(rates)}
     figure, axes = pyplot.subplots(
         2,
         len(methods),
@@ -31,14 +34,27 @@ def compare(
         trainer = Trainer(workload, METHODS[method])
         with tqdm(total=trainer.steps * len(rates), desc=method, unit="step") as bar:
             for rate in rates:
-                record, infos = trainer.run(rate, 0, bar.update)
+                record, infos = _watched_run(trainer, rate, bar)
                 rows[rate][method] = record["test"]
                 if "phone_error" in record:
                     rows[rate][f"{method}\nphone error"] = record["phone_error"]
-        nmlr.plot(infos, rate=rates[-1], axes=column)
-        column[0].set_title(f"{method}, from rate {rates[-1]:g}")
+                if rate == rates[0]:
+                    nmlr.plot(infos, rate=rate, axes=column)
+                    column[0].set_title(f"{method}, from rate {rate:g}")
     print(f"\nTest {unit} ({name}, one seed)")
     print(tabulate(rows.values(), "keys", floatfmt=("g", *[".2f"] * 2 * len(methods))))
     if plot is not None:
         figure.savefig(plot, dpi=100)
         print(f"Plot: {plot}")
+
+
+def _watched_run(
+    trainer: Trainer, rate: float, bar: tqdm
+) -> tuple[dict[str, Any], list[nmlr.Info]]:
+    infos = []
+
+    def watch(state: Any) -> None:
+        infos.append(jax.device_get(nmlr.info(state)))
+        bar.update()
+
+    return trainer.run(rate, 0, watch), infos

@@ -48,7 +48,9 @@ def draw(path: Path) -> None:
             lines, decisions = trace(
                 nmlr.nonmonotone(optimizer(rate), every=EVERY, heldout_fn=loss)
             )
-            axis.plot(*np.clip(fixed, -1e3, 1e3).T, c="0.5", lw=0.8, label="fixed rate")
+            axis.plot(
+                *np.where(abs(fixed) < 1e3, fixed, np.nan).T, c="0.5", lw=0.8, label="fixed rate"
+            )
             axis.plot(*lines.T, c="C0", lw=1.2, label="nonmonotone")
             shown = np.clip(
                 lines, (-2.9, -3.9), (6.9, 5.9)

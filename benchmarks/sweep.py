@@ -63,7 +63,7 @@ def _run(workload: str, method: str, runs: Runs, setup: Setup, folder: Path) -> 
     recorded = _recorded(folder, workload, method)
     parent = multiprocessing.parent_process()
     for rate, seed in runs:
-        recorded.append(trainer.run(rate, seed).record)
+        recorded.append(trainer.run(rate, seed))
         if parent and not parent.is_alive():  # An orphan would race the resumed sweep.
             os._exit(1)
         records.write(_path(folder, workload, method), recorded)

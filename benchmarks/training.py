@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,6 @@ import nmlr
 from benchmarks import machine
 from benchmarks.methods import CHECKS, Method
 from benchmarks.workloads.base import Batch, Model, Workload, batch_order, sample
-
-
-class Run(NamedTuple):
-    record: dict[str, Any]
-    infos: list[nmlr.Info]
 
 
 class _Evaluation:
@@ -88,9 +83,12 @@ class Trainer:
         return jax.lax.fori_loop(span[0], span[1], step, carry)
 
     def run(
-        self, rate: float, seed: int, progress: Callable[[int], Any] = lambda steps: None
-    ) -> Run:
-        """Trains, and scores the checkpoint with the best held-out loss out of `CHECKS`."""
+        self, rate: float, seed: int, each_step: Callable[[Any], None] | None = None
+    ) -> dict[str, Any]:
+        """Trains, and scores the checkpoint with the best held-out loss out of `CHECKS`.
+
+        `each_step` is shown the optimizer state after every step, which slows the run.
+        """
         workload, method, evaluation = self.workload, self.method, self.evaluation
         heldout = evaluation.watched["heldout"]
         order = batch_order(len(workload.train[0]), self.steps, workload.batch_size, seed)
@@ -112,8 +110,11 @@ class Trainer:
         curve, infos = [], []
         ends = [self.steps * checkpoint // CHECKS for checkpoint in range(CHECKS + 1)]
         for start, end in itertools.pairwise(ends):
-            carry, seconds = _timed(self.advance, carry, *inputs, start, end)
-            training_seconds += seconds
+            for span in itertools.pairwise(range(start, end + 1) if each_step else (start, end)):
+                carry, seconds = _timed(self.advance, carry, *inputs, *span)
+                training_seconds += seconds
+                if each_step:
+                    each_step(carry[1])
             model = self.candidate(*carry)
             loss, seconds = _timed(evaluation.loss, *model, heldout)
             evaluation_seconds += seconds
@@ -124,12 +125,11 @@ class Trainer:
             curve.append(best_error)
             if method.in_step:
                 infos.append(jax.device_get(nmlr.info(carry[1])))
-            progress(end - start)
 
         # A controller has paid for its evaluations inside the step.
         seconds = training_seconds + (0 if method.in_step else evaluation_seconds)
         checks = int(infos[-1].checks) if infos else CHECKS
-        record = {
+        return {
             "rate": rate,
             "seed": seed,
             "steps": self.steps,
@@ -142,7 +142,6 @@ class Trainer:
             "curve": curve[1::2],
             "scales": [float(info.scale) for info in infos[1::2]],
         }
-        return Run(record, infos)
 
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

@@ -20,8 +20,8 @@ def run(*arguments):
 
 def test_digits(tmp_path, capsys):
     run("digits", "--plot", tmp_path / "digits.png")
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:-1]]
-    assert [row[0] for row in rows] == ["0.003", "0.3", "30"]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-6:-1]]
+    assert [row[0] for row in rows] == ["0.003", "0.03", "0.3", "3", "30"]
     assert all(float(row[-1]) < 8 for row in rows)
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
@@ -51,7 +51,7 @@ def test_phones(corpus, capsys):
 def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, name, method):
     workload = workloads.build(name, workloads.Setup("quick", corpus))
     trainer = Trainer(workload, METHODS[method])
-    first, second = (trainer.run(rate, 0).record for rate in (0.03, 0.01))
+    first, second = (trainer.run(rate, 0) for rate in (0.03, 0.01))
     assert first["test"] < workload.error(*workload.init(0), workload.test)
     assert len(second["curve"]) == 20 and trainer.advance._cache_size() == 1
 
