@@ -62,8 +62,8 @@ def read_alignment(path: Path) -> tuple[np.ndarray, np.ndarray]:
         first = lines.index("#") + 1 if "#" in lines else 0
         rows = [line.split() for line in lines[first:] if line]
         if not rows or any(len(row) != 3 for row in rows):
-            bad = next((" ".join(row) for row in rows if len(row) != 3), "")
-            raise ValueError(f"expected lines of 'end-time colour phone', got {bad!r}")
+            bad = next((" ".join(row) for row in rows if len(row) != 3), "nothing")
+            raise ValueError(f"expected lines of 'end-time colour phone', got: {bad}")
         ends = np.array([float(row[0]) for row in rows])
         if not (np.diff(ends, prepend=0) >= 0).all():
             raise ValueError("end times must not decrease")

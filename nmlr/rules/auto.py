@@ -15,6 +15,7 @@ from nmlr.rules.nonmonotone import Window, open_window, record, worst
 
 _HISTORY = 3
 _TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
+_FLAT = 0.002  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _LARGEST_SCALE = 2.0**24
 _SAMPLES_PER_CHECK = 8
@@ -30,10 +31,10 @@ class Design:
     search_until: float = 0.3
     leap: float = 8.0
     climb: float = 2.0
-    back_off: float = 1 / 3
+    back_off: float = 0.25
     track_until: float = 0.45
-    up: float = 1.3
-    down: float = 0.6
+    up: float = 1.25
+    down: float = 0.7
     anneal_over: float = 0.7
     average: bool = True
 
@@ -58,7 +59,7 @@ def auto(
     """Trains from any starting rate, with nothing to tune. The result is `nmlr.best_params`.
 
     It starts far below the inner rate and climbs until the held-out value suffers; reverts and
-    backs off; nudges the rate up while checks set records and down when they do not; and anneals
+    backs off; nudges the rate up while checks keep up with the best, else down; and anneals
     to zero. Each check judges the average of the params since the one before.
 
     Args:
@@ -143,21 +144,18 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
 
     def search(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
         record_scale = jnp.where(value < best, scale, state.record_scale)
-        has_record = record_scale > 0
         gain = state.baseline - jnp.minimum(best, value)
         learning = gain > _LEARNING * jnp.abs(state.baseline)
-        idle = ~learning & ~_differs(value, state.previous_heldout)
-        stuck = learning & (scale >= design.climb**2 * record_scale)
-        failed = ((value > best) & _differs(value, best)) | stuck
+        idle = ~learning & ~state.failed_once & ~_differs(value, state.previous_heldout)
+        failed = (value > best) & _differs(value, best)
         # A failure before any learning may be a fluke or too high a start: try once more.
-        ends = (failed & has_record & (learning | state.failed_once)) | ~before(
-            design.search_until, step
-        )
+        ends = failed & (record_scale > 0) & (learning | state.failed_once)
+        ends |= ~before(design.search_until, step)
 
-        next_scale = scale * jnp.where(
-            failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb)
-        )
-        settled = jnp.where(has_record, record_scale, scale) * jnp.where(failed, design.back_off, 1)
+        onward = jnp.where(failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb))
+        # On a plateau records are chance, and only the failure tells where the limit is.
+        anchor = jnp.maximum(record_scale, scale / design.climb**2)
+        next_scale = jnp.where(ends, anchor * jnp.where(failed, design.back_off, 1), scale * onward)
         kept = jnp.where(failed, best, value)
         state = state._replace(
             window=open_window(kept, _HISTORY),
@@ -166,16 +164,12 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
             searching=~ends,
             failed_once=state.failed_once | failed,
         )
-        return (
-            state,
-            action(cut=False, revert=failed),
-            jnp.where(ends, settled, next_scale),
-            jnp.array(False),
-        )
+        return state, action(cut=False, revert=failed), next_scale, jnp.array(False)
 
     def track(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
         failed = (value > worst(state.window)) & _differs(value, worst(state.window))
-        missed = value >= best - (0 if total_steps else _STALLED_GAIN) * jnp.abs(best)
+        # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
+        missed = value >= best + (_FLAT if total_steps else -_STALLED_GAIN) * jnp.abs(best)
         misses = jnp.where(missed, state.misses_in_a_row + 1, 0)
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
         # The first check after the search shows the back-off's effect more than the rate's.

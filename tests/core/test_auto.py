@@ -30,9 +30,18 @@ def test_search_then_tracking():
         _, state = tx.check(0.0, state, value)
         infos.append(nmlr.info(state))
     assert letters(infos) == "KKKRKKCR"
-    settled = 16 / 3
-    expected = [1, 8, 16, 32, settled, settled, settled * 1.3, settled * 0.78, settled * 0.39]
+    settled = 16 / 4
+    expected = [1, 8, 16, 32, settled, settled, 5, 3.5, 1.75]
     assert [512 * float(info.scale) for info in infos] == pytest.approx(expected)
+
+
+def test_a_plateau_neither_ends_the_search_nor_lowers_the_rate():
+    tx = nmlr.auto(optax.sgd(1.0), total_steps=1000)
+    state, scales = tx.init(0.0), []
+    for value in (10, 8, *[8.001] * 5, 9, *[8.001] * 3):
+        _, state = tx.check(0.0, state, value)
+        scales.append(512 * float(nmlr.info(state).scale))
+    assert scales == [1, 2, 4, 8, 16, 32, 64, 4, 4, 5, 6.25]
 
 
 def test_a_rate_that_would_kill_the_network_is_never_reached_unjudged():
