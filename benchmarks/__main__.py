@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -70,6 +71,10 @@ def run_faults(args: Arguments) -> None:
 
 def run_cost(args: Arguments) -> None:
     """Time steps and checks on the devices that JAX sees."""
+    if args.with_tests:
+        tests = Path(__file__).parents[1] / "tests" / "core"
+        files = [tests / f"test_{name}.py" for name in ("devices", "contract", "revert")]
+        subprocess.run([sys.executable, "-m", "pytest", *files], check=True)
     models = ("100k", "2M")
     tables: dict[str, Callable[[], list[dict[str, Any]]]] = {
         "checks": lambda: [
@@ -158,6 +163,7 @@ def parser() -> argparse.ArgumentParser:
     add = command(run_cost)
     suites = [*cost.SUITES, "checks", "runs", "memory"]
     many(add, "--suites", suites, default=suites[1:])
+    add("--with-tests", action="store_true", help="first run the tests that use devices")
     add("--rounds", type=above(1), default=40)
     add("--out", type=output, help="a Markdown file for the tables")
     return top

@@ -79,6 +79,12 @@ SUITES = {
 }
 
 
+def seconds_of(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
 class Contender:
     """One optimizer's compiled step, and its timings."""
 
@@ -96,11 +102,12 @@ class Contender:
         self.time(2)
 
     def time(self, steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            self.carry = self.step(*self.carry)
-        jax.block_until_ready(self.carry)
-        return (time.perf_counter() - start) / steps
+        def advance() -> Any:
+            for _ in range(steps):
+                self.carry = self.step(*self.carry)
+            return self.carry
+
+        return seconds_of(advance) / steps
 
     def scratch_bytes(self) -> float:
         jitted: Any = self.step.func
@@ -138,6 +145,8 @@ def measure(case: Case, rounds: int) -> list[dict[str, Any]]:
         },
     }
     bare = contenders["bare"]
+    params, loss, batch = cost_models.build(case.model, case.batch, case.dtype, case.mode)
+    compile_seconds = bare.compile_seconds + seconds_of(lambda: jax.jit(loss)(params, batch))
     steps = max(2, round(SAMPLE_SECONDS / bare.time(2)))
     timers = {name: functools.partial(each.time, steps) for name, each in contenders.items()}
     seconds = interleave(dict(timers), rounds)
@@ -157,7 +166,7 @@ def measure(case: Case, rounds: int) -> list[dict[str, Any]]:
             "time": ratio(seconds[name], seconds["bare"]),
             "reduce_on_plateau": ratio(seconds["peer"], seconds["bare"]),
             "scratch": extra_scratch(name),
-            "compile": f"{contenders[name].compile_seconds / bare.compile_seconds:.1f}",
+            "compile": f"{contenders[name].compile_seconds / compile_seconds:.1f}",
         }
         for name in case.controllers
     ]

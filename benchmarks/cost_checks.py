@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +11,9 @@ import optax
 
 import nmlr
 from benchmarks import cost_models
-from benchmarks.cost import CONTROLLERS, interleave, ratio
+from benchmarks.cost import CONTROLLERS, interleave, ratio, seconds_of
 
 STEPS, EVERY = 100, 20
-
-
-def _seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(function())
-    return time.perf_counter() - start
 
 
 def whole_runs(model: str, rounds: int) -> list[dict[str, str]]:
@@ -49,7 +42,7 @@ def whole_runs(model: str, rounds: int) -> list[dict[str, str]]:
 
         def timed() -> float:
             carry = jax.block_until_ready((copy(initial), tx.init(initial)))
-            return _seconds(lambda: run(carry))
+            return seconds_of(lambda: run(carry))
 
         timed()
         return timed
@@ -88,8 +81,8 @@ def one_check(model: str, rounds: int) -> list[dict[str, str]]:
         carries[name] = steps[name](*carries[name])
         return carries[name]
 
-    timers = {name: functools.partial(_seconds, functools.partial(advance, name)) for name in steps}
-    timers["evaluation"] = functools.partial(_seconds, lambda: evaluate(source[0], batch))
+    timers = {name: functools.partial(seconds_of, functools.partial(advance, name)) for name in steps}
+    timers["evaluation"] = functools.partial(seconds_of, lambda: evaluate(source[0], batch))
     seconds = interleave(dict(timers), rounds)
     return [
         {"model": model}
