@@ -81,7 +81,9 @@ def one_check(model: str, rounds: int) -> list[dict[str, str]]:
         carries[name] = steps[name](*carries[name])
         return carries[name]
 
-    timers = {name: functools.partial(seconds_of, functools.partial(advance, name)) for name in steps}
+    timers = {
+        name: functools.partial(seconds_of, functools.partial(advance, name)) for name in steps
+    }
     timers["evaluation"] = functools.partial(seconds_of, lambda: evaluate(source[0], batch))
     seconds = interleave(dict(timers), rounds)
     return [

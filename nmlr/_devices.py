@@ -22,6 +22,17 @@ def _reduce_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Ar
     return _in_any_lane(jnp.any(condition)), False
 
 
+@jax.custom_batching.custom_vmap
+def _in_this_lane(condition: jax.Array) -> jax.Array:
+    """For use where `_in_any_lane` holds: a constant without `vmap`, so XLA drops the select."""
+    return jnp.array(True)
+
+
+@_in_this_lane.def_vmap
+def _keep_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return condition, True
+
+
 def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
     """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
     if not isinstance(condition, jax.core.Tracer):
@@ -31,7 +42,9 @@ def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
         return old
     # XLA copies `old` unless the no-op is the false branch.
     return jax.lax.cond(
-        _in_any_lane(condition), lambda: _trees.select(condition, new(), old), lambda: old
+        _in_any_lane(condition),
+        lambda: _trees.select(_in_this_lane(condition), new(), old),
+        lambda: old,
     )
 
 

@@ -1,6 +1,5 @@
 """Saves the best checkpoint, on the device or the host, and reads it back."""
 
-import functools
 from typing import Any
 
 import jax
@@ -24,17 +23,15 @@ def stored(options: Options, snapshot: Any) -> Any:
 def saved(
     options: Options, old: Snapshot, new: Snapshot, model: jax.Array, inner_state: jax.Array
 ) -> Snapshot:
-    """`old`, with the `model` and the `inner_state` of `new` as asked; never the second alone."""
+    """`old`, with the `model` and the `inner_state` of `new` as asked."""
     # An inner state may widen its dtypes at its first update.
     old = _trees.like(old, _trees.cast_like(new, old))
     new = _trees.like(old, new)
-    if not options.offload:
-        leaves = functools.partial(_trees.select, inner_state, new.inner_leaves, old.inner_leaves)
-        return _devices.when(model, lambda: Snapshot(_trees.copy(new.best_model), leaves()), old)
 
-    # Host arrays take no part in arithmetic, so nothing here may select between them.
     def part(wanted: jax.Array, now: Any, before: Any) -> Any:
-        return jax.lax.cond(wanted, lambda: stored(options, now), lambda: before)
+        if options.offload:  # Host arrays take no part in arithmetic, and `when` may select.
+            return jax.lax.cond(wanted, lambda: stored(options, now), lambda: before)
+        return _devices.when(wanted, lambda: stored(options, now), before)
 
     return Snapshot(*map(part, (model, inner_state), new, old))
 
