@@ -17,6 +17,7 @@ _HISTORY = 3
 _TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
 _FLAT = 0.002  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
+_SETTLING = 4.0  # The rise, over the value, that settling model state may cause.
 _LARGEST_SCALE = 2.0**24
 _SAMPLES_PER_CHECK = 8
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
@@ -96,7 +97,8 @@ def designed(
     if total_steps is not None:
         _validate.integer("total_steps", total_steps, 2)
     parsed = _options.parse({**options, "warmup": 0})
-    return build(inner, _rule(design, total_steps), parsed, _pacing(design, total_steps))
+    rule = _rule(design, total_steps, parsed.model_state is not None)
+    return build(inner, rule, parsed, _pacing(design, total_steps))
 
 
 def _pacing(design: Design, total_steps: int | None) -> Pacing:
@@ -125,7 +127,7 @@ def _pacing(design: Design, total_steps: int | None) -> Pacing:
     )
 
 
-def _rule(design: Design, total_steps: int | None) -> Rule:
+def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rule:
     def before(share: float, step: jax.Array) -> jax.Array:
         return jnp.array(True) if total_steps is None else step < int(share * total_steps)
 
@@ -148,6 +150,10 @@ def _rule(design: Design, total_steps: int | None) -> Rule:
         learning = gain > _LEARNING * jnp.abs(state.baseline)
         idle = ~learning & ~state.failed_once & ~_differs(value, state.previous_heldout)
         failed = (value > best) & _differs(value, best)
+        if has_model_state:
+            # Statistics that settle can raise an untrained model's loss at any rate. A revert
+            # would undo them, and bring the same rise back for ever.
+            failed &= learning | (value - best > _SETTLING * jnp.abs(best))
         # A failure before any learning may be a fluke or too high a start: try once more.
         ends = failed & (record_scale > 0) & (learning | state.failed_once)
         ends |= ~before(design.search_until, step)
