@@ -89,7 +89,7 @@ def run_cost(args: Arguments) -> None:
     }
     text = ""
     for suite in args.suites:
-        cases = tqdm(cost.SUITES.get(suite, []), suite, leave=False)
+        cases = tqdm(cost.SUITES.get(suite, []), suite, leave=False, disable=None)
         rows = (
             tables[suite]()
             if suite in tables

@@ -60,7 +60,13 @@ SUITES = {
         for optimizer in ("sgd", "adam")
         for batch in (32, 256)
     ],
-    "options": [Case(controllers=("newbob", "plateau", "armijo", "params only", "offload"))],
+    "options": [
+        Case(
+            optimizer=optimizer,
+            controllers=("newbob", "plateau", "armijo", "params only", "offload"),
+        )
+        for optimizer in ("sgd", "adam")
+    ],
     "sizes": [
         Case("1k"),
         Case("100k"),

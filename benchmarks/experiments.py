@@ -5,8 +5,9 @@ from typing import NamedTuple
 from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import MAIN, STUDY, WORKLOADS
 
-# The defaults of `auto` were chosen on these, and frozen before it ran on the others.
+# The workloads on which the defaults of `auto` were chosen, and those that changed nothing in it.
 DESIGNED_ON = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher")
+UNSEEN = ("friedman", "vae", "300-steps", "30000-steps")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")

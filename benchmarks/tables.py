@@ -35,7 +35,7 @@ def auto_against_a_sweep(results: Results) -> Rows:
     for name, methods in _having(results, "auto", "cosine"):
         auto, peer = methods["auto"], best_of(methods, PEERS)
         yield {
-            "workload": name + ("" if name in plan.DESIGNED_ON else " (unseen)"),
+            "workload": name + (" (unseen)" if name in plan.UNSEEN else ""),
             "best tuned peer": f"{peer}: {spread(tuned(methods[peer]))}",
             "auto, worst rate": spread(worst(auto)),
             "worst vs that peer": versus(worst(auto), tuned(methods[peer])),
