@@ -39,7 +39,7 @@ def test_the_readme_example_trains():
 
 
 def test_quickstart():
-    assert nmlr.info(runpy.run_path(ROOT / "examples/quickstart.py")["state"]).done
+    assert nmlr.info(runpy.run_path(str(ROOT / "examples/quickstart.py"))["state"]).done
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
