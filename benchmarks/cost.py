@@ -71,7 +71,7 @@ SUITES = {
         Case("1k"),
         Case("100k"),
         Case("100k", 256),
-        Case("transformer", 8),
+        Case("transformer", 8, controllers=("nonmonotone", "tx.check")),
         Case("swb300", 250, "sgd"),
         Case("swb300 x 10", 32, "sgd"),
     ],

@@ -1,6 +1,6 @@
 """Saves the best checkpoint, on the device or the host, and reads it back."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import optax
@@ -30,10 +30,23 @@ def saved(
 
     def part(wanted: jax.Array, now: Any, before: Any) -> Any:
         if options.offload:  # Host arrays take no part in arithmetic, and `when` may select.
-            return jax.lax.cond(wanted, lambda: stored(options, now), lambda: before)
+            return jax.lax.cond(_outside_vmap(wanted), lambda: stored(options, now), lambda: before)
         return _devices.when(wanted, lambda: stored(options, now), before)
 
     return Snapshot(*map(part, (model, inner_state), new, old))
+
+
+@jax.custom_batching.custom_vmap
+def _outside_vmap(condition: jax.Array) -> jax.Array:
+    return condition
+
+
+@_outside_vmap.def_vmap
+def _refuse_lanes(size: int, batched: Any, condition: jax.Array) -> NoReturn:
+    raise ValueError(
+        "`offload` must be False under vmap, got True: lanes cannot choose between arrays in host "
+        'memory. `snapshot="params"` saves memory there.'
+    )
 
 
 def fetch(tree: Any) -> Any:

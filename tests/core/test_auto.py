@@ -23,6 +23,13 @@ def test_any_starting_rate_converges(exponent):
     assert final_loss(10.0**exponent) < 1e-4 * loss(start())
 
 
+def test_a_score_is_treated_as_its_negated_loss():
+    def run(**options):
+        return train(nmlr.auto(optax.sgd(1.0), total_steps=200, **options))[0]["w"]
+
+    assert (run(heldout_fn=loss) == run(heldout_fn=lambda p: -loss(p), mode="max")).all()
+
+
 def test_search_then_tracking():
     tx = nmlr.auto(optax.sgd(1.0), total_steps=1000)
     state, infos = tx.init(0.0), []

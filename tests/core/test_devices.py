@@ -146,6 +146,16 @@ def test_a_nan_on_one_shard_reverts_all_and_hangs_none(rule):
     assert (w == w[0]).all() and abs(w[0]) < 0.1
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="jit drops memory kinds on older CPUs")
+def test_an_offloaded_snapshot_stays_sharded():
+    tx = nmlr.nonmonotone(optax.adam(1.0), offload=True)
+    with jax.set_mesh(mesh_of()):
+        w = jax.device_put(np.ones((8, 8), "float32"), P("data"))
+        _, state = jax.jit(tx.check)(w, tx.init(w), 1.0)
+        sharding = state.snapshot.best_model[0].sharding
+    assert (sharding.memory_kind, sharding.shard_shape((8, 8))) == ("pinned_host", (2, 8))
+
+
 def test_a_forgotten_axis_name_is_refused_and_independence_can_be_declared():
     def decide(value, **options):
         tx = nmlr.nonmonotone(optax.sgd(1.0), **options)

@@ -74,6 +74,14 @@ def test_a_heldout_function_that_would_never_run():
         train(nmlr.nonmonotone(SGD), heldout_data=data())
 
 
+def test_offload_under_vmap():
+    def run(rate):
+        return train(nmlr.nonmonotone(optax.sgd(rate), every=4, heldout_fn=loss, offload=True))
+
+    with pytest.raises(ValueError, match="`offload` must be False under vmap"):
+        jax.vmap(run)(jnp.ones(2))
+
+
 def test_armijo_without_a_gradient():
     tx = nmlr.nonmonotone(SGD, armijo=0.1)
     with pytest.raises(ValueError, match="`descent` must"):
