@@ -11,7 +11,7 @@ import optax
 
 import nmlr
 from benchmarks import cost_models
-from benchmarks.cost import CONTROLLERS, interleave, ratio, seconds_of
+from benchmarks.cost import CONTROLLERS, NEVER, interleave, ratio, seconds_of
 
 STEPS, EVERY = 100, 20
 
@@ -66,7 +66,7 @@ def one_check(model: str, rounds: int) -> list[dict[str, str]]:
     inner, evaluate = optax.adam(1e-5), jax.jit(loss)
     carries = {"copy": (params, inner.init(params))}
     steps: dict[str, Any] = {}
-    for name, every in (("idle", 10**9), ("check", 1)):
+    for name, every in (("idle", NEVER), ("check", 1)):
         tx = nmlr.nonmonotone(inner, every=every, heldout_fn=loss, margin=0)
         step = cost_models.step_function(tx, loss, lambda _, batch: {"heldout_data": batch})
         steps[name] = functools.partial(jax.jit(step, donate_argnums=(0, 1)), batch=batch)

@@ -72,8 +72,12 @@ def scheduled(shape: Callable[[Any, int], Any]) -> Method:
     )
 
 
+def _warmup_steps(steps: int) -> int:
+    return max(1, steps // 20)
+
+
 def warmup_cosine(step: Any, steps: int) -> Any:
-    return optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // 20), steps)(step)
+    return optax.warmup_cosine_decay_schedule(0.0, 1.0, _warmup_steps(steps), steps)(step)
 
 
 def reduce_on_plateau(factor: float) -> Method:
@@ -94,7 +98,7 @@ def reduce_on_plateau(factor: float) -> Method:
 
 
 def _schedule_free(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformation:
-    schedule = optax.warmup_constant_schedule(0.0, 1.0, max(1, steps // 20))
+    schedule = optax.warmup_constant_schedule(0.0, 1.0, _warmup_steps(steps))
 
     def warmed(step: Any) -> Any:
         return rate * schedule(step + 1)
@@ -120,7 +124,7 @@ SCHEDULE_FREE = Method(
 
 def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation]) -> Method:
     def build(optimizer: str, rate: Any, steps: int) -> optax.GradientTransformation:
-        return factory(warmup_steps=max(1, steps // 20))
+        return factory(warmup_steps=_warmup_steps(steps))
 
     return dataclasses.replace(SCHEDULE_FREE, build=build, untuned=True)
 

@@ -222,7 +222,7 @@ class Engine:
     def _judge(
         self, state: ControllerState, model: Model, name: str, value: Any, descent: Any
     ) -> Outcome:
-        dtype = state.ledger.floats.dtype
+        dtype = state.ledger.unpacked().rate_scale.dtype
         value = _validate.scalar(name, value, dtype)
         descent = _inputs.descent(self.rule, descent, dtype)
         return self.assess(state._replace(snapshot=None, average=None), model, value, descent)

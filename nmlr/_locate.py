@@ -6,7 +6,7 @@ import jax
 import optax
 
 from nmlr import _trees
-from nmlr._state import ControllerState, PackedLedger
+from nmlr._state import ControllerState
 
 
 def locate(tree: Any) -> ControllerState:
@@ -49,7 +49,6 @@ def unboxed(state: ControllerState, rule_template: Any) -> ControllerState:
     average = state.average
     return state._replace(
         num_updates=bare(state.num_updates),
-        ledger=PackedLedger(*jax.tree.leaves(state.ledger)),
         rule_state=_trees.like(rule_template, state.rule_state),
         warmup_end=bare(state.warmup_end),
         average=average and average._replace(num_samples=bare(average.num_samples)),
