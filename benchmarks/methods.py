@@ -131,9 +131,9 @@ def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation])
 
 ABLATIONS = {
     "auto-no-search": Design(first_scale=1.0, search_until=0.0),
-    "auto-no-leap": Design(leap=2.0),
+    "auto-no-spread": Design(heed_spread=False),
     "auto-no-tracking": Design(track_until=0.0),
-    "auto-no-average": Design(average=False),
+    "auto-no-push": Design(push=0.0),
     "auto-no-anneal": Design(anneal_over=0.0),
 }
 METHODS = {

@@ -48,7 +48,7 @@ def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
     )
 
 
-def mean(value: jax.Array, axis_name: Hashable | None) -> jax.Array:
+def mean(value: T, axis_name: Hashable | None) -> T:
     """The mean over replicas; a NaN on one is a NaN on all."""
     return value if axis_name in (None, ()) else jax.lax.pmean(value, axis_name)
 

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import optax
 
 from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees, _validate
+from nmlr._average import Average, emptied, spread, with_sample
 from nmlr._devices import when
 from nmlr._options import Options
-from nmlr._pacing import Average, Pacing, emptied, with_sample
+from nmlr._pacing import Pacing
 from nmlr._rule import REVERT, Rule
 from nmlr._state import REVERT_FAILED, ControllerState, Model, PackedLedger, flagged
 
@@ -40,7 +41,7 @@ class Engine:
         options: Options,
         pacing: Pacing | None,
     ) -> None:
-        _inputs.check_parts(inner, rule)
+        _inputs.check_parts(inner, rule, pacing)
         self.last_link = inner is None
         self.inner = optax.with_extra_args_support(optax.identity() if inner is None else inner)
         self.rule, self.options, self.pacing = rule, options, pacing
@@ -66,7 +67,7 @@ class Engine:
             if detect_warmup
             else None,
             average=Average(jnp.int32(0), _trees.copy(model))
-            if pacing and pacing.sampled
+            if pacing and pacing.sampling
             else None,
             envelope=jnp.ones_like(ledger.rate_scale) if pacing and pacing.envelope else None,
         )
@@ -109,7 +110,9 @@ class Engine:
                 return _steps.descent(updates, inner_update(inner_state)[0])
             return descent
 
+        push = None
         if evaluate is not None:
+            state, push = self._sample_if_due(state, params)
             state = self._check_if_due(state, params, evaluate, find_descent)
         step, inner_state = inner_update(state.inner_state)
         ledger = state.ledger.unpacked()
@@ -117,7 +120,10 @@ class Engine:
         if self.pacing and self.pacing.envelope:
             envelope = self.pacing.envelope(state.num_updates).astype(scale.dtype)
             state, scale = state._replace(envelope=envelope), scale * envelope
-        onward = _steps.scaled(step, params, scale), model_state
+        scaled = _steps.scaled(step, params, scale)
+        if push is not None:
+            scaled = _steps.pushed(scaled, params, state.average.mean_model[0], push)
+        onward = scaled, model_state
 
         def back() -> tuple[optax.Updates, Any]:
             target = _snapshot.restored((params, model_state), state.snapshot.best_model)
@@ -129,7 +135,8 @@ class Engine:
             chosen = when(reverting, back, onward)
         else:  # A `where` fuses with the inner update; a branch here would break that.
             chosen = _trees.select(reverting, back(), onward)
-        inner_state = _inner.without_cached_gradient(inner_state, reverting | (scale != 1))
+        altered = reverting | (scale != 1) | (push is not None)
+        inner_state = _inner.without_cached_gradient(inner_state, altered)
         state = state._replace(inner_state=inner_state, live_model_state=chosen[1])
         return _steps.guarded(chosen[0], params, reverting), state
 
@@ -155,7 +162,7 @@ class Engine:
 
         if self.options.axis_name is None:
             value = _devices.mean_over_hosts(value)
-        outcome = self._judge(own, model, "`value`", value, descent)
+        outcome = self._judge(own, params, model, "`value`", value, descent)
         # This also ends an in-step revert that was under way.
         ledger = outcome.ledger.unpacked()
         revert = ledger.revert_steps_left > 0
@@ -163,8 +170,27 @@ class Engine:
         own = self._act(own, model, outcome._replace(ledger=ledger.packed()), revert)
         best = own.snapshot.best_model
         params, model_state = when(revert, lambda: _snapshot.restored(model, best), model)
-        own = own._replace(live_model_state=model_state, average=emptied(own.average, True))
+        own = own._replace(live_model_state=model_state)
         return params, _trees.replace(state, ControllerState, lambda _: _trees.like(boxed, own))
+
+    def _is_due(self, state: ControllerState) -> jax.Array:
+        assert self.pacing is not None
+        first = state.ledger.unpacked().num_checks == 0
+        return first | self.pacing.due(state.num_updates, state.rule_state)
+
+    def _sample_if_due(
+        self, state: ControllerState, params: optax.Params
+    ) -> tuple[ControllerState, jax.Array | None]:
+        """Also returns this step's push, if the rule keeps an average."""
+        if self.pacing is None or self.pacing.sampling is None:
+            return state, None
+        sampling = self.pacing.sampling(state.num_updates)
+        settled = state.ledger.unpacked().revert_steps_left == 0
+        due = self._is_due(state) | (sampling.due & settled)
+        model = (params, state.live_model_state)
+        sample = functools.partial(with_sample, state.average, model, sampling.weight)
+        average = when(due, sample, state.average)
+        return state._replace(average=average), jnp.where(due, sampling.push, 0)
 
     def _check_if_due(
         self,
@@ -173,24 +199,14 @@ class Engine:
         evaluate: Callable[..., Any],
         find_descent: Callable[[optax.OptState], Any],
     ) -> ControllerState:
-        assert self.pacing is not None
-        step, ledger = state.num_updates, state.ledger.unpacked()
+        ledger, due = state.ledger.unpacked(), self._is_due(state)
         reverting = ledger.revert_steps_left > 0
-        due = (ledger.num_checks == 0) | self.pacing.due(step, state.rule_state)
-
-        model = (params, state.live_model_state)
-        if self.pacing.sampled:
-            sampled = due | (self.pacing.sampled(step, state.rule_state) & ~reverting)
-            average = when(
-                sampled, functools.partial(with_sample, state.average, model), state.average
-            )
-            state, model = state._replace(average=emptied(average, due)), average.mean_model
+        model = state.average.mean_model if state.average else (params, state.live_model_state)
 
         def judged(state: ControllerState) -> Outcome:
             descent = find_descent(state.inner_state)
-            return self._judge(
-                state, model, "The result of `heldout_fn`", evaluate(*model), descent
-            )
+            name = "The result of `heldout_fn`"
+            return self._judge(state, params, model, name, evaluate(*model), descent)
 
         def attend() -> Outcome:
             outcome = when(due, functools.partial(judged, state), idle)
@@ -220,15 +236,26 @@ class Engine:
         return flagged(flags, REVERT_FAILED, _devices.anywhere(missed, self.options.axis_name))
 
     def _judge(
-        self, state: ControllerState, model: Model, name: str, value: Any, descent: Any
+        self,
+        state: ControllerState,
+        params: optax.Params,
+        model: Model,
+        name: str,
+        value: Any,
+        descent: Any,
     ) -> Outcome:
-        dtype = state.ledger.unpacked().rate_scale.dtype
-        value = _validate.scalar(name, value, dtype)
-        descent = _inputs.descent(self.rule, descent, dtype)
-        return self.assess(state._replace(snapshot=None, average=None), model, value, descent)
+        """`model` is the one that gave `value`: the average, or `params` with their model state."""
+        scale = state.ledger.unpacked().rate_scale
+        value = _validate.scalar(name, value, scale.dtype)
+        measured = {}
+        if "descent" in self.rule.extras:
+            measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
+        if "spread" in self.rule.extras:
+            measured["spread"] = spread(state.average, params).astype(scale.dtype)
+        return self.assess(state._replace(snapshot=None, average=None), model, value, measured)
 
     def _assess(
-        self, state: ControllerState, model: Model, value: jax.Array, descent: Any
+        self, state: ControllerState, model: Model, value: jax.Array, measured: dict[str, Any]
     ) -> Outcome:
         """Judges `value`, which counts as NaN if the model or the optimizer is poisoned."""
         params, model_state = model
@@ -248,9 +275,7 @@ class Engine:
             warming = state.num_updates < (self.options.warmup or 0)
         else:
             warming = _inner.schedule_step(state.inner_state) < state.warmup_end
-        extras = {"step": state.num_updates}
-        if descent is not None:
-            extras["descent"] = ledger.rate_scale * _devices.mean(descent, axis_name)
+        extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
         ledger, rule_state, improved = _judge.judge(
             self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )
@@ -268,6 +293,7 @@ class Engine:
         snapshot = _snapshot.saved(
             options, state.snapshot, new, outcome.save_model, outcome.save_inner_state
         )
+        reverting = outcome.ledger.unpacked().revert_steps_left > 0
         restore = functools.partial(
             _snapshot.restored_inner_state, options, self.inner, live, snapshot
         )
@@ -276,4 +302,5 @@ class Engine:
             rule_state=outcome.rule_state,
             snapshot=snapshot,
             inner_state=when(restore_inner_state, restore, live),
+            average=emptied(state.average, restore_inner_state | reverting),
         )

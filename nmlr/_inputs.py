@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 
 from nmlr import _devices, _locate, _trees, _validate
@@ -17,7 +18,7 @@ NEVER_CALLED = (
 )
 
 
-def check_parts(inner: Any, rule: Any) -> None:
+def check_parts(inner: Any, rule: Any, pacing: Pacing | None) -> None:
     if inner is not None and not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise TypeError(
             f"`inner` must be an optax transformation such as `optax.adam(1e-3)`, or None, "
@@ -25,8 +26,9 @@ def check_parts(inner: Any, rule: Any) -> None:
         )
     if not isinstance(rule, Rule):
         raise TypeError(f"`rule` must be an `nmlr.Rule`, got {rule!r}.")
+    averaged = ("spread",) if pacing and pacing.sampling else ()
     for name in rule.extras:
-        _validate.choice("extras", name, ("step", "descent"))
+        _validate.choice("extras", name, ("step", "descent", *averaged))
 
 
 def check_params(params: Any) -> None:
@@ -94,9 +96,7 @@ def evaluator(
     )
 
 
-def descent(rule: Rule, value: Any, dtype: Any) -> Any:
-    if "descent" not in rule.extras:
-        return None
+def descent(value: Any, dtype: Any) -> jax.Array:
     if value is None:
         raise ValueError(
             "`descent` must be the inner rate times the squared gradient norm when the Armijo "

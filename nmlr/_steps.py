@@ -31,6 +31,20 @@ def scaled(updates: optax.Updates, params: optax.Params, scale: jax.Array) -> op
     return _map_trained(scale_leaf, updates, params)
 
 
+def pushed(
+    updates: optax.Updates, params: optax.Params, mean: optax.Params, push: jax.Array
+) -> optax.Updates:
+    """`updates + push * (params - mean)`."""
+
+    def push_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
+        lead = _trees.widened(param) - _trees.widened(behind)
+        further = update + (lead * push.astype(lead.dtype)).astype(update.dtype)
+        # On most steps there is no push, and a select spares them the read of `mean`.
+        return jnp.where(push > 0, further, update)
+
+    return _map_trained(push_leaf, updates, params, mean)
+
+
 def way_back(updates: optax.Updates, params: optax.Params, best: optax.Params) -> optax.Updates:
     """In the place of `updates`, those that lead to `best`."""
     return _map_trained(lambda _, now, then: then - now, updates, params, best)

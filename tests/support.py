@@ -35,6 +35,16 @@ each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 main_rules = pytest.mark.parametrize("rule", [nmlr.nonmonotone, _auto], ids=["nonmonotone", "auto"])
 
 
+def at_full_rate(rule, inner, **options):
+    """`rule`, with the first steps at the rate of `inner`; `auto` would start far below it."""
+    return rule(optax.chain(inner, optax.scale(512)) if rule is _auto else inner, **options)
+
+
+def unstable(rule, **options):
+    """Momentum SGD at a rate that needs reverts."""
+    return at_full_rate(rule, optax.sgd(8.0, momentum=0.5), every=4, **options)
+
+
 def start(dtype=jnp.float32):
     return {"w": jnp.linspace(-1, 1, 8, dtype=dtype).reshape(4, 2), "b": jnp.ones(2, dtype)}
 

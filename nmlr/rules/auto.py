@@ -9,17 +9,19 @@ import optax
 
 from nmlr import _options, _trees, _validate
 from nmlr._controller import Controller, build
-from nmlr._pacing import Pacing
+from nmlr._pacing import Pacing, Sampling
 from nmlr._rule import Rule, Verdict, action
 from nmlr.rules.nonmonotone import Window, open_window, record, worst
 
 _HISTORY = 3
 _TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
-_FLAT = 0.002  # A value this close above the best is no miss.
+_FLAT = 0.005  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _SETTLING = 4.0  # The rise, over the value, that settling model state may cause.
 _LARGEST_SCALE = 2.0**24
-_SAMPLES_PER_CHECK = 8
+_HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
+_MOMENTUM_STEPS = 15  # Over fewer steps than this, the spread understates a rate.
+_PUSH_WARMUP = 800  # Steps. A push over a short horizon resonates with the inner momentum.
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
 _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
 
@@ -30,14 +32,13 @@ class Design:
 
     first_scale: float = 1 / 512
     search_until: float = 0.3
-    leap: float = 8.0
-    climb: float = 2.0
-    back_off: float = 0.25
-    track_until: float = 0.45
-    up: float = 1.25
-    down: float = 0.7
-    anneal_over: float = 0.7
-    average: bool = True
+    leap: float = 16.0
+    search_spread: float = 0.12
+    track_until: float = 0.5
+    track_spread: float = 0.082
+    heed_spread: bool = True
+    push: float = 0.75
+    anneal_over: float = 0.5
 
 
 class AutoState(NamedTuple):
@@ -59,9 +60,9 @@ def auto(
 ) -> Controller:
     """Trains from any starting rate, with nothing to tune. The result is `nmlr.best_params`.
 
-    It starts far below the inner rate and climbs until the held-out value suffers; reverts and
-    backs off; nudges the rate up while checks keep up with the best, else down; and anneals
-    to zero. Each check judges the average of the params since the one before.
+    It starts far below the inner rate, and climbs until the params stray a tenth of their size
+    from their running average, or the held-out value suffers. It holds the rate there, and
+    anneals to zero. Checks judge the average, and the params are pushed on along its trend.
 
     Args:
       inner: The optimizer to wrap, with a constant rate; or None to be the last link of a chain.
@@ -101,30 +102,47 @@ def designed(
     return build(inner, rule, parsed, _pacing(design, total_steps))
 
 
+def _search_interval(total_steps: int | None) -> int:
+    return 16 if total_steps is None else max(3, total_steps // 100)
+
+
+def _horizon(step: jax.Array, total_steps: int | None) -> jax.Array:
+    """The number of steps that the average remembers."""
+    return jnp.maximum(max(2, _search_interval(total_steps) / 2), _HORIZON * step.astype(float))
+
+
+def _power_of_two_below(count: jax.Array) -> jax.Array:
+    return 1 << (31 - jax.lax.clz(jnp.maximum(1, count.astype(jnp.int32))))
+
+
 def _pacing(design: Design, total_steps: int | None) -> Pacing:
-    def interval(step: jax.Array, state: AutoState) -> jax.Array:
-        if total_steps is None:  # A power of two, from 1/16 to 1/8 of the steps so far.
-            return jnp.maximum(16, (1 << (31 - jax.lax.clz(step))) // 8)
-        short = max(3, total_steps // 100)
-        return jnp.where(state.searching, short, 3 * short).astype(step.dtype)
+    short = _search_interval(total_steps)
 
     def due(step: jax.Array, state: AutoState) -> jax.Array:
-        return (step % interval(step, state) == 0) | (step == (total_steps or 0))
+        if total_steps is None:  # From 1/16 to 1/8 of the steps so far apart.
+            return step % jnp.maximum(short, _power_of_two_below(step) // 8) == 0
+        long = max(short, round(0.035 * total_steps), min(20, total_steps // 8))
+        interval = jnp.where(state.searching, short, long).astype(step.dtype)
+        return (step % interval == 0) | (step == total_steps)
 
-    def sampled(step: jax.Array, state: AutoState) -> jax.Array:
-        return step % jnp.maximum(1, interval(step, state) // _SAMPLES_PER_CHECK) == 0
+    def sampling(step: jax.Array) -> Sampling:
+        horizon = _horizon(step, total_steps)
+        stride = _power_of_two_below(horizon / 4)
+        weight = stride.astype(float) / horizon
+        warmed = jnp.minimum(1, step.astype(float) / max(_PUSH_WARMUP, (total_steps or 0) / 2))
+        # The lead is taken after the sample, which has closed a share `weight` of it.
+        push = design.push * warmed * weight / (1 - weight)
+        if total_steps is not None:
+            push = jnp.where(step < total_steps, push, 0)
+        return Sampling(step % stride == 0, weight, push)
 
     def envelope(step: jax.Array) -> jax.Array:
         assert total_steps is not None
         left = (total_steps - (step - 1)).astype(jnp.float32)
         return jnp.clip(left / (design.anneal_over * total_steps), 0, 1)
 
-    return Pacing(
-        due,
-        sampled if design.average else None,
-        envelope if total_steps and design.anneal_over else None,
-        design.first_scale,
-    )
+    annealed = total_steps and design.anneal_over
+    return Pacing(due, sampling, envelope if annealed else None, design.first_scale)
 
 
 def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rule:
@@ -144,11 +162,13 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             stalled=no,
         )
 
-    def search(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
+    def search(
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
+    ) -> Verdict:
         record_scale = jnp.where(value < best, scale, state.record_scale)
         gain = state.baseline - jnp.minimum(best, value)
         learning = gain > _LEARNING * jnp.abs(state.baseline)
-        idle = ~learning & ~state.failed_once & ~_differs(value, state.previous_heldout)
+        idle = ~learning & ~_differs(value, state.previous_heldout)
         failed = (value > best) & _differs(value, best)
         if has_model_state:
             # Statistics that settle can raise an untrained model's loss at any rate. A revert
@@ -156,12 +176,15 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             failed &= learning | (value - best > _SETTLING * jnp.abs(best))
         # A failure before any learning may be a fluke or too high a start: try once more.
         ends = failed & (record_scale > 0) & (learning | state.failed_once)
-        ends |= ~before(design.search_until, step)
+        ends |= (learning & (spread > design.search_spread)) | ~before(design.search_until, step)
 
-        onward = jnp.where(failed, 1 / design.leap, jnp.where(idle, design.leap, design.climb))
+        room = design.search_spread / spread
+        stride = jnp.clip(room / 5, 2, jnp.where(idle, design.leap, min(4, design.leap)))
+        onward = jnp.where(failed, 1 / 8, jnp.where(state.failed_once, 2, stride))
         # On a plateau records are chance, and only the failure tells where the limit is.
-        anchor = jnp.maximum(record_scale, scale / design.climb**2)
-        next_scale = jnp.where(ends, anchor * jnp.where(failed, design.back_off, 1), scale * onward)
+        backed_off = jnp.maximum(record_scale, scale / 4) / 2
+        settled = jnp.where(failed, backed_off, scale * jnp.clip(room, 0.5, 1))
+        next_scale = jnp.where(ends, settled, scale * onward)
         kept = jnp.where(failed, best, value)
         state = state._replace(
             window=open_window(kept, _HISTORY),
@@ -172,18 +195,21 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         )
         return state, action(cut=False, revert=failed), next_scale, jnp.array(False)
 
-    def track(state: AutoState, value: Any, best: Any, scale: Any, step: Any) -> Verdict:
+    def track(
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
+    ) -> Verdict:
         failed = (value > worst(state.window)) & _differs(value, worst(state.window))
         # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
         missed = value >= best + (_FLAT if total_steps else -_STALLED_GAIN) * jnp.abs(best)
         misses = jnp.where(missed, state.misses_in_a_row + 1, 0)
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
-        # The first check after the search shows the back-off's effect more than the rate's.
-        steering = before(design.track_until, step) & (state.window.num_recorded > 1)
-        nudge = jnp.where(missed, design.down, jnp.where(stalled, 1.0, design.up))
+        steering = before(design.track_until, step)
+        most = jnp.where(stalled, 1, jnp.where(state.failed_once, 1.5, 2))
+        nudge = jnp.where(missed, 0.7, jnp.clip(design.track_spread / spread, 0.75, most))
         scale *= jnp.where(failed, 0.5, jnp.where(steering, nudge, 1.0))
         state = state._replace(
             window=record(state.window, jnp.where(failed, best, value)),
+            failed_once=state.failed_once | failed,
             misses_in_a_row=misses,
             stalled=stalled,
         )
@@ -194,8 +220,13 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             stalled & (misses >= _FINISHED),
         )
 
-    def decide(state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array) -> Verdict:
-        arguments = state, value, best, scale, step
+    def decide(
+        state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Any
+    ) -> Verdict:
+        spread *= float(design.heed_spread) * jnp.sqrt(
+            1 + _MOMENTUM_STEPS / _horizon(step, total_steps)
+        )
+        arguments = state, value, best, scale, step, jnp.maximum(spread, 1e-9)
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
         )
@@ -203,7 +234,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             done = step >= total_steps
         return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done
 
-    return Rule(init, decide, lambda state: worst(state.window), extras=("step",))
+    return Rule(init, decide, lambda state: worst(state.window), extras=("step", "spread"))
 
 
 def _differs(value: jax.Array, reference: jax.Array) -> jax.Array:

@@ -30,25 +30,94 @@ def test_a_score_is_treated_as_its_negated_loss():
     assert (run(heldout_fn=loss) == run(heldout_fn=lambda p: -loss(p), mode="max")).all()
 
 
-def test_search_then_tracking():
+def scales_after(values):
+    """Times 512. Scripted checks move no params, so they see no spread."""
     tx = nmlr.auto(optax.sgd(1.0), total_steps=1000)
     state, infos = tx.init(0.0), []
-    for value in (10, 9.99, 9, 7, 8, 6, 5, 5.5, 9):
+    for value in values:
         _, state = tx.check(0.0, state, value)
         infos.append(nmlr.info(state))
-    assert letters(infos) == "KKKRKKCR"
-    settled = 16 / 4
-    expected = [1, 8, 16, 32, settled, settled, 5, 3.5, 1.75]
-    assert [512 * float(info.scale) for info in infos] == pytest.approx(expected)
+    return letters(infos), [512 * float(info.scale) for info in infos]
+
+
+def test_search_then_tracking():
+    decisions, scales = scales_after((10, 9.99, 9, 7, 8, 6, 5, 5.5, 9))
+    assert decisions == "KKKRKKCR"
+    assert scales == pytest.approx([1, 16, 64, 256, 32, 48, 72, 50.4, 25.2])
 
 
 def test_a_plateau_neither_ends_the_search_nor_lowers_the_rate():
-    tx = nmlr.auto(optax.sgd(1.0), total_steps=1000)
-    state, scales = tx.init(0.0), []
-    for value in (10, 8, *[8.001] * 5, 9, *[8.001] * 3):
-        _, state = tx.check(0.0, state, value)
-        scales.append(512 * float(nmlr.info(state).scale))
-    assert scales == [1, 2, 4, 8, 16, 32, 64, 4, 4, 5, 6.25]
+    _, scales = scales_after((10, 8, *[8.001] * 3, 9, *[8.001] * 2))
+    assert scales == [1, 4, 16, 64, 256, 32, 48, 72]
+
+
+def wander(rate, size, frozen):
+    """The rate after tracking, for params that diffuse while the held-out value always falls."""
+    tx = nmlr.auto(optax.sgd(rate), total_steps=2000, heldout_fn=lambda _, step: 1 / step)
+
+    def step(carry, index):
+        params, state = carry
+        grads = [jax.random.normal(jax.random.key(index), (500,)), jnp.zeros(500)]
+        updates, state = tx.update(grads, state, params, heldout_data=index + 1.0)
+        return (optax.apply_updates(params, updates), state), None
+
+    params = [jnp.full(500, size), jnp.full(500, frozen)]
+    (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), jnp.arange(1000))
+    return rate * nmlr.info(state).scale, params[1]
+
+
+jitted_wander = jax.jit(wander)
+
+
+@given(st.floats(-3, 1), st.floats(-2, 2), st.sampled_from([0.0, 1.0, 1e4]))
+def test_the_rate_follows_the_size_of_the_params_that_move(exponent, log_size, frozen):
+    size = 10.0**log_size
+    rate, unmoved = jitted_wander(size * 10.0**exponent, size, frozen)
+    assert 0.005 < rate / size < 0.05
+    assert (unmoved == frozen).all()
+
+
+@pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam])
+@pytest.mark.parametrize(("origin", "goal"), [(0, 3), (1e-3, 100), (3, 0), (100, 101)])
+def test_the_size_of_the_params_does_not_hold_back_a_long_way(optimizer, origin, goal):
+    def objective(w):
+        return jnp.mean(jnp.logspace(0, -2, 20) * (w - goal * jnp.linspace(1, 2, 20)) ** 2)
+
+    def step(w, state):
+        updates, state = tx.update(jax.grad(objective)(w), state, w)
+        return w + updates, state
+
+    tx = nmlr.auto(optimizer(1e-3), total_steps=1000, heldout_fn=objective)
+    w = jnp.linspace(1.0, 2.0, 20) * origin
+    assert nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value < 1e-6 * objective(w)
+
+
+def test_the_push_follows_the_trend_and_ends_with_the_budget():
+    tx = nmlr.auto(optax.sgd(1e-6), total_steps=2000, heldout_fn=lambda w: w)
+
+    def step(carry, _):
+        w, state = carry
+        updates, state = tx.update(jnp.float32(1), state, w)
+        return (w + updates, state), (updates, -1e-6 * nmlr.info(state).scale)
+
+    w = jnp.float32(0)
+    _, (updates, scaled) = jax.lax.scan(step, (w, tx.init(w)), length=2100)
+    pushed = ~jnp.isclose(updates, scaled, atol=0)
+    assert (updates <= scaled)[pushed].all() and 0.02 < pushed[1000:2000].mean() < 0.2
+    assert updates[:2000].sum() < 1.5 * scaled[:2000].sum() and not updates[2000:].any()
+
+
+def test_no_trend_outlives_a_revert():
+    tx = nmlr.auto(optax.sgd(512.0), total_steps=1000, heldout_fn=lambda w: w**2)
+
+    def step(carry, gradient):
+        w, state = carry
+        updates, state = tx.update(gradient, state, w)
+        return (w + updates, state), None
+
+    w = jnp.float32(1)
+    (w, state), _ = jax.lax.scan(step, (w, tx.init(w)), jnp.zeros(500).at[3].set(1e6))
+    assert nmlr.info(state).reverts == 1 and w == nmlr.info(state).value == 1
 
 
 @pytest.mark.parametrize("momentum", [0.9, 0.99])
@@ -101,13 +170,14 @@ def test_the_budget_ends_on_a_check_and_later_steps_move_nothing(total_steps):
     assert (stepper(tx)(settled, state)[0]["w"] == settled["w"]).all()
 
 
-def test_a_check_judges_the_average_since_the_last():
+def test_a_check_judges_the_running_average():
     tx = nmlr.auto(optax.sgd(512.0), total_steps=400, heldout_fn=lambda w: w)
     params, state = jnp.float32(10), tx.init(jnp.float32(10))
     for _ in range(4):
         updates, state = tx.update(jnp.float32(1), state, params)
         params += updates
-    assert nmlr.info(state).value == nmlr.best_params(state) == (9 + 8 + 7) / 3
+    assert nmlr.info(state).value == nmlr.best_params(state)
+    assert nmlr.best_params(state) == pytest.approx(10 / 8 + 9 / 8 + 8 / 4 + 7 / 2, abs=0.01)
 
 
 def test_without_a_budget_it_anneals_when_progress_stalls():

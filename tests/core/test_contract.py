@@ -10,12 +10,7 @@ import optax
 import pytest
 
 import nmlr
-from tests.support import STEPS, each_rule, loss, main_rules, scan, start, stepper, train
-
-
-def unstable(rule, **options):
-    """Momentum SGD at a rate that needs reverts."""
-    return rule(optax.sgd(8.0, momentum=0.5), every=4, heldout_fn=loss, **options)
+from tests.support import STEPS, each_rule, loss, main_rules, scan, start, stepper, train, unstable
 
 
 def types(tree):
@@ -24,7 +19,7 @@ def types(tree):
 
 @each_rule
 def test_eager_jit_and_scan_agree_and_converge(rule):
-    tx, traces = unstable(rule), []
+    tx, traces = unstable(rule, heldout_fn=loss), []
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -53,7 +48,7 @@ def test_eager_jit_and_scan_agree_and_converge(rule):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
 def test_types_are_stable_under_strict_promotion(rule, dtype):
     with jax.enable_x64(dtype == "float64"), jax.numpy_dtype_promotion("strict"):
-        tx, params = unstable(rule), start(dtype)
+        tx, params = unstable(rule, heldout_fn=loss), start(dtype)
         state = tx.init(params)
         updates, stepped = jax.eval_shape(tx.update, params, state, params)
         checked = jax.eval_shape(tx.check, params, state, 1.0)
@@ -63,7 +58,7 @@ def test_types_are_stable_under_strict_promotion(rule, dtype):
 
 @each_rule
 def test_check_is_exact_and_safe_against_donation(rule):
-    tx = unstable(rule)
+    tx = unstable(rule, heldout_fn=loss)
     for check in (tx.check, jax.jit(tx.check, donate_argnums=(0, 1))):
         params = start()
         params, state = check(params, tx.init(params), 1.0)
@@ -88,14 +83,14 @@ def test_other_keywords_reach_the_inner_optimizer_and_ours_do_not(rule):
 
 @each_rule
 def test_init_takes_shapes_alone(rule):
-    tx = unstable(rule)
+    tx = unstable(rule, heldout_fn=loss)
     assert types(tx.init(jax.eval_shape(start))) == types(tx.init(start()))
 
 
 @each_rule
 @pytest.mark.parametrize("offload", [False, True])
 def test_step_lowers_for_gpu_and_tpu_without_host_callbacks(rule, offload):
-    tx = unstable(rule, offload=offload)
+    tx = unstable(rule, heldout_fn=loss, offload=offload)
     exported = jax.export.export(jax.jit(stepper(tx)), platforms=["cuda", "tpu"])
     module = exported(start(), tx.init(start())).mlir_module()
     assert "stablehlo.case" in module

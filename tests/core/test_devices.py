@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import nmlr
-from tests.support import data, each_rule, loss, main_rules, scan, start
+from tests.support import at_full_rate, data, each_rule, loss, main_rules, scan, start, unstable
 
 CPUS = jax.devices("cpu")
 DEVICES = jax.devices()[:4] if jax.device_count() >= 4 else CPUS
@@ -34,10 +34,6 @@ def run(tx, params, state, batch, heldout, axis=None):
         return optax.apply_updates(params, updates), state
 
     return scan(step, params, state, 30)
-
-
-def unstable(rule, **options):
-    return rule(optax.sgd(8.0, momentum=0.5), every=4, **options)
 
 
 @functools.cache
@@ -96,7 +92,7 @@ def test_sharded_params_are_never_gathered(rule, kind):
     def size(w):
         return jnp.mean(w**2)
 
-    tx = rule(optax.adam(20.0), every=4, heldout_fn=size)
+    tx = at_full_rate(rule, optax.adam(20.0), every=4, heldout_fn=size)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(w, state):

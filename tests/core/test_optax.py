@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import nmlr
-from tests.support import both_paths, loss, main_rules, scan, start, stepper, train
+from tests.support import at_full_rate, both_paths, loss, main_rules, scan, start, stepper, train
 
 INNERS = {
     "MultiSteps": lambda: optax.MultiSteps(optax.sgd(5.0), 2),
@@ -24,7 +24,7 @@ INNERS = {
 @main_rules
 @pytest.mark.parametrize("name", INNERS)
 def test_too_high_a_rate_is_mended(rule, name):
-    _, state = train(rule(INNERS[name](), every=8, heldout_fn=loss))
+    _, state = train(at_full_rate(rule, INNERS[name](), every=8, heldout_fn=loss))
     assert nmlr.info(state).reverts > 0 and not nmlr.info(state).revert_failed
     assert loss(nmlr.best_params(state)) < 0.05 * loss(start())
 

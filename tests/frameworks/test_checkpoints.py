@@ -12,7 +12,7 @@ import pytest
 from flax import serialization
 
 import nmlr
-from tests.support import RULES, each_rule, letters, loss, start, stepper
+from tests.support import RULES, at_full_rate, each_rule, letters, loss, start, stepper
 
 FIXTURES = Path(__file__).parent / "saved_states"
 
@@ -37,7 +37,7 @@ both_formats = pytest.mark.parametrize("save_and_load", [through_flax, through_o
 
 @each_rule
 def test_a_run_resumes_from_any_step(rule, tmp_path):
-    tx = rule(optax.sgd(200.0, momentum=0.5), every=4, heldout_fn=loss)
+    tx = at_full_rate(rule, optax.sgd(200.0, momentum=0.5), every=4, heldout_fn=loss)
     step, fresh = jax.jit(stepper(tx)), (start(), tx.init(start()))
     straight, resumed, in_mid_revert = fresh, fresh, 0
     for index in range(30):
