@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import optax
 
 from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees, _validate
-from nmlr._average import Average, emptied, spread, with_sample
+from nmlr._average import emptied, spread, with_sample
 from nmlr._devices import when
 from nmlr._options import Options
-from nmlr._pacing import Pacing
+from nmlr._pacing import Average, Pacing
 from nmlr._rule import REVERT, Rule
 from nmlr._state import REVERT_FAILED, ControllerState, Model, PackedLedger, flagged
 
@@ -232,7 +232,7 @@ class Engine:
     ) -> jax.Array:
         """`flags`, with whether the revert that has just ended missed the best params."""
         best = _snapshot.fetch(state.snapshot.best_model[0])
-        missed = _trees.any_leaf(lambda now, then: jnp.any(now != then), params, best)
+        missed = _trees.any_leaf(jnp.not_equal, params, best)
         return flagged(flags, REVERT_FAILED, _devices.anywhere(missed, self.options.axis_name))
 
     def _judge(
@@ -263,8 +263,8 @@ class Engine:
         # In mid-revert the inner state is about to be replaced: it is neither tested nor saved.
         settled = ledger.revert_steps_left == 0
         poisoned = (
-            _trees.any_leaf(lambda leaf: jnp.isnan(_trees.total(leaf)), params)
-            | _trees.any_leaf(lambda leaf: ~jnp.isfinite(_trees.total(leaf)), model_state)
+            _trees.any_leaf(lambda leaf: jnp.isnan(_trees.digest(leaf)), params)
+            | _trees.any_leaf(lambda leaf: ~jnp.isfinite(_trees.digest(leaf)), model_state)
             | (settled & _inner.is_poisoned(state.inner_state, self.inner.init(params)))
         )
         poisoned = _devices.anywhere(poisoned, axis_name)

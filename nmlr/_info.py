@@ -87,8 +87,8 @@ def _info(
 
     # A scalar may be infinite by design, as the best value of `reduce_on_plateau` is.
     def is_poisoned(leaf: jax.Array) -> jax.Array:
-        total = _trees.total(leaf)
-        return ~jnp.isfinite(total) if leaf.ndim > step.ndim else jnp.isnan(total)
+        digest = _trees.digest(leaf)
+        return ~jnp.isfinite(digest) if leaf.ndim > step.ndim else jnp.isnan(digest)
 
     poisoned = _trees.any_leaf(is_poisoned, upstream)
     return _trees.copy(

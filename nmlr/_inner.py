@@ -83,7 +83,7 @@ def is_poisoned(state: Any, fresh: Any) -> jax.Array:
     """Whether anything is non-finite that was finite at first; some states hold inf by design."""
     return _trees.any_leaf(
         lambda now, at_first: (
-            ~jnp.isfinite(_trees.total(now)) & jnp.isfinite(_trees.total(at_first))
+            ~jnp.isfinite(_trees.digest(now)) & jnp.isfinite(_trees.digest(at_first))
         ),
         state,
         fresh,

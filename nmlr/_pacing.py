@@ -5,6 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from nmlr._state import Model
+
+
+class Average(NamedTuple):
+    """The running mean of (params, model state). Samples are counted from the last revert."""
+
+    num_samples: jax.Array
+    mean_model: Model
+
 
 class Sampling(NamedTuple):
     """What one call of `update` does with the running average.

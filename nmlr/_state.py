@@ -1,4 +1,5 @@
 """The optimizer state. It is stored data: a change to these fields needs a migration.
+Pickles name the module of each class in it too, so those classes stay where they are.
 
 Field names avoid those that `optax.tree.get` is asked for (`count`, `scale`, `value`, ...).
 """

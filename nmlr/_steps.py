@@ -57,9 +57,9 @@ def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) 
     """
 
     def guard_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
-        largest = jnp.asarray(jnp.finfo(update.dtype).max)
+        largest = _trees.widened(jnp.finfo(update.dtype).max)
         limit = jnp.where(reverting, largest, largest / 2)
-        return jnp.where(jnp.abs(param + update) <= limit, update, 0)
+        return jnp.where(abs(_trees.widened(param) + _trees.widened(update)) <= limit, update, 0)
 
     return _map_trained(guard_leaf, updates, params)
 

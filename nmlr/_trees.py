@@ -1,5 +1,6 @@
 """Operations on pytrees."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,11 @@ def is_inexact(leaf: Any) -> bool:
 
 def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+
+
+def is_small(leaf: Any) -> bool:
+    """Whether a kernel of its own would cost more than the arithmetic on it."""
+    return jnp.size(leaf) <= 2**16
 
 
 def widened(leaf: Any) -> jax.Array:
@@ -55,18 +61,25 @@ def shapes(tree: Any) -> list[tuple[int, ...]]:
     return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def total(leaf: Any) -> jax.Array:
-    """A sum that is not finite if any element is not; unlike a mask, it needs no scratch."""
-    return jnp.sum(widened(leaf))
+def digest(leaf: Any) -> jax.Array:
+    """The leaf, or its sum if it is large: a mask of that would need scratch memory."""
+    return jnp.asarray(leaf) if is_small(leaf) else jnp.sum(widened(leaf))
 
 
 def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
-    """Whether `test` holds for any floating-point leaf."""
-    found = jnp.array(False)
+    """Whether `test`, which may return a mask, holds in any floating-point leaf.
+
+    Masks of one shape share a reduction. One for each leaf would be most of the compile time, and
+    their buffers slow even the steps that skip them.
+    """
+    masks: dict[Any, jax.Array] = {}
     for leaves in zip(*map(jax.tree.leaves, trees), strict=True):
         if is_inexact(leaves[0]):
-            found |= test(*leaves)
-    return found
+            mask = test(*leaves)
+            mask = mask if is_small(mask) else mask.any()
+            kind = jax.typeof(mask)
+            masks[kind] = masks[kind] | mask if kind in masks else mask
+    return functools.reduce(jnp.logical_or, map(jnp.any, masks.values()), jnp.array(False))
 
 
 def find(tree: Any, kinds: Any) -> list[Any]:

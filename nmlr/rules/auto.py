@@ -9,8 +9,8 @@ import optax
 
 from nmlr import _options, _trees, _validate
 from nmlr._controller import Controller, build
-from nmlr._pacing import Pacing, Sampling
 from nmlr._rule import Rule, Verdict, action
+from nmlr.rules import auto_pacing
 from nmlr.rules.nonmonotone import Window, open_window, record, worst
 
 _HISTORY = 3
@@ -19,9 +19,8 @@ _FLAT = 0.005  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _SETTLING = 4.0  # The rise, over the value, that settling model state may cause.
 _LARGEST_SCALE = 2.0**24
-_HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
 _MOMENTUM_STEPS = 15  # Over fewer steps than this, the spread understates a rate.
-_PUSH_WARMUP = 800  # Steps. A push over a short horizon resonates with the inner momentum.
+_LEAP, _STRIDE = 16.0, 4.0  # The search's largest factors: while the value is idle, and after.
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
 _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
 
@@ -32,10 +31,9 @@ class Design:
 
     first_scale: float = 1 / 512
     search_until: float = 0.3
-    leap: float = 16.0
-    search_spread: float = 0.12
+    search_spread: float = 0.09
     track_until: float = 0.5
-    track_spread: float = 0.082
+    track_spread: float = 0.05
     heed_spread: bool = True
     push: float = 0.75
     anneal_over: float = 0.5
@@ -60,8 +58,8 @@ def auto(
 ) -> Controller:
     """Trains from any starting rate, with nothing to tune. The result is `nmlr.best_params`.
 
-    It starts far below the inner rate, and climbs until the params stray a tenth of their size
-    from their running average, or the held-out value suffers. It holds the rate there, and
+    It starts far below the inner rate, and climbs until the params stray too far from their
+    running average, or the held-out value suffers. It steers the rate to hold that distance, then
     anneals to zero. Checks judge the average, and the params are pushed on along its trend.
 
     Args:
@@ -99,50 +97,8 @@ def designed(
         _validate.integer("total_steps", total_steps, 2)
     parsed = _options.parse({**options, "warmup": 0})
     rule = _rule(design, total_steps, parsed.model_state is not None)
-    return build(inner, rule, parsed, _pacing(design, total_steps))
-
-
-def _search_interval(total_steps: int | None) -> int:
-    return 16 if total_steps is None else max(3, total_steps // 100)
-
-
-def _horizon(step: jax.Array, total_steps: int | None) -> jax.Array:
-    """The number of steps that the average remembers."""
-    return jnp.maximum(max(2, _search_interval(total_steps) / 2), _HORIZON * step.astype(float))
-
-
-def _power_of_two_below(count: jax.Array) -> jax.Array:
-    return 1 << (31 - jax.lax.clz(jnp.maximum(1, count.astype(jnp.int32))))
-
-
-def _pacing(design: Design, total_steps: int | None) -> Pacing:
-    short = _search_interval(total_steps)
-
-    def due(step: jax.Array, state: AutoState) -> jax.Array:
-        if total_steps is None:  # From 1/16 to 1/8 of the steps so far apart.
-            return step % jnp.maximum(short, _power_of_two_below(step) // 8) == 0
-        long = max(short, round(0.035 * total_steps), min(20, total_steps // 8))
-        interval = jnp.where(state.searching, short, long).astype(step.dtype)
-        return (step % interval == 0) | (step == total_steps)
-
-    def sampling(step: jax.Array) -> Sampling:
-        horizon = _horizon(step, total_steps)
-        stride = _power_of_two_below(horizon / 4)
-        weight = stride.astype(float) / horizon
-        warmed = jnp.minimum(1, step.astype(float) / max(_PUSH_WARMUP, (total_steps or 0) / 2))
-        # The lead is taken after the sample, which has closed a share `weight` of it.
-        push = design.push * warmed * weight / (1 - weight)
-        if total_steps is not None:
-            push = jnp.where(step < total_steps, push, 0)
-        return Sampling(step % stride == 0, weight, push)
-
-    def envelope(step: jax.Array) -> jax.Array:
-        assert total_steps is not None
-        left = (total_steps - (step - 1)).astype(jnp.float32)
-        return jnp.clip(left / (design.anneal_over * total_steps), 0, 1)
-
-    annealed = total_steps and design.anneal_over
-    return Pacing(due, sampling, envelope if annealed else None, design.first_scale)
+    pacing = auto_pacing.pacing(total_steps, design.first_scale, design.push, design.anneal_over)
+    return build(inner, rule, parsed, pacing)
 
 
 def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rule:
@@ -179,7 +135,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         ends |= (learning & (spread > design.search_spread)) | ~before(design.search_until, step)
 
         room = design.search_spread / spread
-        stride = jnp.clip(room / 5, 2, jnp.where(idle, design.leap, min(4, design.leap)))
+        stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
         onward = jnp.where(failed, 1 / 8, jnp.where(state.failed_once, 2, stride))
         # On a plateau records are chance, and only the failure tells where the limit is.
         backed_off = jnp.maximum(record_scale, scale / 4) / 2
@@ -223,9 +179,8 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
     def decide(
         state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Any
     ) -> Verdict:
-        spread *= float(design.heed_spread) * jnp.sqrt(
-            1 + _MOMENTUM_STEPS / _horizon(step, total_steps)
-        )
+        horizon = auto_pacing.horizon(step, total_steps)
+        spread *= jnp.sqrt(1 + _MOMENTUM_STEPS / horizon) if design.heed_spread else 0
         arguments = state, value, best, scale, step, jnp.maximum(spread, 1e-9)
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import nmlr
-from tests.support import data, letters, loss, start
+from tests.support import RULES, at_full_rate, data, letters, loss, start
 
 
 def main(port, rank):
@@ -30,11 +30,8 @@ def main(port, rank):
         return jax.tree.map(place, jax.device_get(tree))
 
     batch, heldout = spread(P("data"), (data(rank), data(2 + rank)))
-    for rule in (
-        functools.partial(nmlr.nonmonotone, every=4),
-        functools.partial(nmlr.auto, total_steps=60),
-    ):
-        tx = rule(optax.sgd(200.0), heldout_fn=loss)
+    for name in ("nonmonotone", "auto"):
+        tx = at_full_rate(RULES[name], optax.sgd(200.0), every=4, heldout_fn=loss)
 
         @jax.jit
         def step(params, state, batch, heldout, tx=tx):

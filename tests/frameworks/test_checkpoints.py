@@ -1,6 +1,7 @@
 """A saved state resumes bit for bit, in this release and in later ones."""
 
 import json
+import pickle
 from pathlib import Path
 
 import chex
@@ -87,6 +88,8 @@ def test_released_states_open_whole(name):
     chex.assert_trees_all_equal(
         serialization.to_state_dict(loaded), serialization.msgpack_restore(stored)
     )
+
+    chex.assert_trees_all_equal(pickle.loads((FIXTURES / f"{name}-1.pickle").read_bytes()), loaded)
 
     expected = json.loads((FIXTURES / f"{name}-1.json").read_text())
     info = nmlr.info(loaded).as_dict()
