@@ -31,9 +31,9 @@ class Design:
 
     first_scale: float = 1 / 512
     search_until: float = 0.3
-    search_spread: float = 0.09
+    search_spread: float = 0.08
     track_until: float = 0.5
-    track_spread: float = 0.05
+    track_spread: float = 0.045
     heed_spread: bool = True
     push: float = 0.75
     anneal_over: float = 0.5
