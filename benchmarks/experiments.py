@@ -5,9 +5,9 @@ from typing import NamedTuple
 from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import MAIN, STUDY, WORKLOADS
 
-# The workloads on which the defaults of `auto` were chosen, and those that changed nothing in it.
-DESIGNED_ON = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher")
-UNSEEN = ("friedman", "vae", "300-steps", "30000-steps")
+# These ran once the defaults of `auto` were frozen; the others' held-out splits chose them.
+UNSEEN = ("gru", "residual", "mixer", "autoencoder", "density")
+ABLATED = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher", "vae")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
@@ -45,7 +45,7 @@ EXPERIMENTS = {
     "auto": [Job(workload, method) for workload in MAIN for method in ("auto", "auto-half")],
     "ablation": [
         Job(workload, method, (-2.0, 0.0, 2.0))
-        for workload in DESIGNED_ON
+        for workload in ABLATED
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "paper": [

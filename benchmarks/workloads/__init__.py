@@ -28,6 +28,11 @@ MAIN = {
     "vae": Entry(continuous.vae, -2, "negative ELBO"),
     "300-steps": Entry(vision.short_run, -1.5),
     "30000-steps": Entry(phones.long_run, -2, "frame error, %"),
+    "gru": Entry(language.gru, 0, "bits per character"),
+    "residual": Entry(phones.residual, -2, "frame error, %"),
+    "mixer": Entry(vision.mixer, -2),
+    "autoencoder": Entry(continuous.autoencoder, -1.5, "excess nats"),
+    "density": Entry(continuous.density, -2.5, "negative log-density"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(

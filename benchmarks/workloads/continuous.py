@@ -1,14 +1,17 @@
-"""Losses unlike cross-entropy: squared errors that fall by decades, and a negative ELBO."""
+"""Losses unlike cross-entropy: squared errors that fall by decades, and negative log-densities."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import linen as nn
 
 from benchmarks.workloads.base import MLP, Batch, Setup, Workload, initializer
 from benchmarks.workloads.vision import fashion
+
+_PARTS = slice(16_384, None), slice(8192), slice(8192, 16_384)  # Train, held-out and test.
 
 
 def _scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) -> Workload:
@@ -22,9 +25,7 @@ def _regression(
     setup: Setup, module: MLP, x: np.ndarray, y: np.ndarray, optimizer: str
 ) -> Workload:
     x, y = x.astype(np.float32), ((y - y.mean()) / y.std()).astype(np.float32)
-    splits: list[Batch] = [
-        (x[s], y[s]) for s in (slice(16_384, None), slice(8192), slice(8192, 16_384))
-    ]
+    splits: list[Batch] = [(x[part], y[part]) for part in _PARTS]
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
         return jnp.mean(
@@ -56,6 +57,44 @@ def friedman(setup: Setup) -> Workload:
 
     x, y = make_friedman1(100_000, noise=0.03, random_state=0)
     return _regression(setup, MLP((48, 48, 1), nn.gelu), 2 * x - 1, y, "adam")
+
+
+def density(setup: Setup) -> Workload:
+    """A mixture density network inverts a function that has up to three inverses."""
+    rng = np.random.default_rng(0)
+    y = rng.uniform(size=(100_000, 1)).astype(np.float32)
+    x = 4 * (y + 0.3 * np.sin(2 * np.pi * y) + rng.normal(0, 0.005, y.shape)) - 2
+    splits: list[Batch] = [(x[part].astype(np.float32), y[part]) for part in _PARTS]
+    module = MLP((32, 32, 3 * 5), nn.tanh)
+
+    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
+        outputs = jnp.asarray(module.apply({"params": params}, batch[0]))
+        logits, means, log_sds = jnp.split(outputs, 3, axis=-1)
+        fits = jax.scipy.stats.norm.logpdf(batch[1], means, jnp.exp(log_sds))
+        return -nn.logsumexp(nn.log_softmax(logits) + fits, -1).mean(), None
+
+    init, steps = initializer(module, splits[0][0][:1]), setup.pick(80, 10_000, 40_000)
+    return _scored_by_loss(
+        splits, init, loss, optimizer="adam", batch_size=64, steps=steps, watched=1024
+    )
+
+
+def autoencoder(setup: Setup) -> Workload:
+    """Scored in nats an image, above the least that its grey pixels allow."""
+    splits: list[Batch] = [(x.reshape(len(x), -1),) for x, _ in fashion(setup, shrink=True)]
+    wide, narrow = setup.pick((8, 8), (48, 24), (512, 128))
+    module = MLP((wide, narrow, 8, narrow, wide, splits[0][0].shape[1]), nn.elu)
+
+    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
+        (x,) = batch
+        entropy = jax.scipy.special.entr(x) + jax.scipy.special.entr(1 - x)
+        fit = optax.sigmoid_binary_cross_entropy(module.apply({"params": params}, x), x)
+        return (fit - entropy).sum(-1).mean(), None
+
+    init, steps = initializer(module, splits[0][0][:1]), setup.pick(80, 5000, 40_000)
+    return _scored_by_loss(
+        splits, init, loss, optimizer="sgd", batch_size=32, steps=steps, watched=512
+    )
 
 
 class VAE(nn.Module):

@@ -1,7 +1,8 @@
-"""A character-level transformer, scored in bits per character."""
+"""Character-level language models, scored in bits per character."""
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,19 +29,34 @@ class Transformer(nn.Module):
         return nn.Dense(text.VOCABULARY)(nn.LayerNorm()(x))
 
 
+class Recurrent(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, training: bool = False) -> jax.Array:
+        x = nn.Embed(text.VOCABULARY, self.width)(tokens)
+        return nn.Dense(text.VOCABULARY)(nn.RNN(nn.GRUCell(self.width))(x))
+
+
+def _language_model(setup: Setup, module: nn.Module, length: int, **settings: Any) -> Workload:
+    windows = text.load(setup.data, length + 1)
+    splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
+    workload = classifier(module, splits, batch_size=setup.pick(16, 16, 64), **settings)
+    return dataclasses.replace(
+        workload, error=lambda *arguments: workload.loss(*arguments, None)[0] / math.log(2)
+    )
+
+
 def transformer(setup: Setup) -> Workload:
     width, depth, length = setup.pick((8, 1, 8), (32, 2, 16), (256, 6, 128))
     steps, watched = setup.pick((80, 64), (3200, 256), (20_000, 256))
-    windows = text.load(setup.data, length + 1)
-    splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
-    workload = classifier(
-        Transformer(width, depth),
-        splits,
-        optimizer="adamw",
-        batch_size=setup.pick(16, 16, 64),
-        steps=steps,
-        watched=watched,
+    return _language_model(
+        setup, Transformer(width, depth), length, optimizer="adamw", steps=steps, watched=watched
     )
-    return dataclasses.replace(
-        workload, error=lambda *arguments: workload.loss(*arguments, None)[0] / math.log(2)
+
+
+def gru(setup: Setup) -> Workload:
+    width, length, steps = setup.pick((8, 8, 80), (32, 16, 2400), (512, 128, 20_000))
+    return _language_model(
+        setup, Recurrent(width), length, optimizer="momentum", steps=steps, watched=192
     )

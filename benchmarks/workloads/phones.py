@@ -110,6 +110,27 @@ def relu(setup: Setup) -> Workload:
     )
 
 
+class Residual(nn.Module):
+    width: int
+    blocks: int
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool = False) -> jax.Array:
+        dense = functools.partial(nn.Dense, kernel_init=nn.initializers.normal(0.02))
+        x = dense(self.width)(x)
+        for _ in range(self.blocks):
+            x += dense(self.width)(nn.silu(dense(2 * self.width)(nn.LayerNorm()(x))))
+        return dense(self.classes)(nn.LayerNorm()(x))
+
+
+def residual(setup: Setup) -> Workload:
+    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    width, blocks, steps = setup.pick((16, 1, 80), (80, 4, 2000), (512, 8, 40_000))
+    module = Residual(width, blocks, classes)
+    return classifier(module, splits, optimizer="adamw", batch_size=96, steps=steps, watched=1024)
+
+
 def long_run(setup: Setup) -> Workload:
     splits, classes = _frames(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((16,), (48, 48), (512, 512)), classes), nn.tanh)

@@ -20,6 +20,22 @@ class CNN(nn.Module):
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
+class Mixer(nn.Module):
+    """An MLP-Mixer whose patches are the rows of the image."""
+
+    width: int
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool = False) -> jax.Array:
+        x = nn.Dense(self.width)(x)
+        for _ in range(self.depth):
+            columns = nn.relu(nn.Dense(self.width)(nn.LayerNorm()(x).mT))
+            x += nn.Dense(x.shape[1])(columns).mT
+            x += nn.Dense(self.width)(nn.relu(nn.Dense(2 * self.width)(nn.LayerNorm()(x))))
+        return nn.Dense(10, kernel_init=nn.initializers.zeros)(nn.LayerNorm()(x).mean(1))
+
+
 def fashion(setup: Setup, shrink: bool = False) -> list[Batch]:
     """With `shrink`, 2 x 2 pixels are averaged, except at full size."""
     splits = [sample(split, setup.pick(512, None, None)) for split in images.load(setup.data)]
@@ -43,6 +59,14 @@ def cnn(setup: Setup) -> Workload:
     splits = fashion(setup, shrink=True)
     return classifier(
         module, splits, optimizer="momentum", batch_size=64, steps=steps, watched=watched
+    )
+
+
+def mixer(setup: Setup) -> Workload:
+    width, depth, steps = setup.pick((8, 1, 80), (16, 2, 2400), (256, 8, 40_000))
+    splits = fashion(setup, shrink=True)
+    return classifier(
+        Mixer(width, depth), splits, optimizer="adam", batch_size=32, steps=steps, watched=384
     )
 
 
