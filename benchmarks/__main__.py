@@ -13,11 +13,21 @@ import matplotlib
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import compare, cost, cost_checks, faults, machine, report, surface, sweep
+from benchmarks import (
+    compare,
+    cost,
+    cost_checks,
+    cost_workloads,
+    faults,
+    machine,
+    report,
+    surface,
+    sweep,
+)
 from benchmarks.data import DataError
 from benchmarks.experiments import EXPERIMENTS
 from benchmarks.methods import METHODS
-from benchmarks.workloads import WORKLOADS, phones
+from benchmarks.workloads import MAIN, WORKLOADS, phones
 from benchmarks.workloads.base import Setup
 
 Arguments = argparse.Namespace
@@ -86,6 +96,7 @@ def run_cost(args: Arguments) -> None:
             for row in cost_checks.whole_runs(model, max(2, args.rounds // 8))
         ],
         "memory": cost_checks.state_bytes,
+        "workloads": lambda: [cost_workloads.measure(name, args.rounds) for name in MAIN],
     }
     text = ""
     for suite in args.suites:
@@ -162,7 +173,8 @@ def parser() -> argparse.ArgumentParser:
     command(run_faults)
     add = command(run_cost)
     suites = [*cost.SUITES, "checks", "runs", "memory"]
-    many(add, "--suites", suites, default=suites[1:])
+    # "workloads" fetches data sets, so it runs only when named.
+    many(add, "--suites", [*suites, "workloads"], default=suites[1:])
     add("--with-tests", action="store_true", help="first run the tests that use devices")
     add("--rounds", type=above(1), default=40)
     add("--out", type=output, help="a Markdown file for the tables")

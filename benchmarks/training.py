@@ -82,6 +82,20 @@ class Trainer:
 
         return jax.lax.fori_loop(span[0], span[1], step, carry)
 
+    def start(self, rate: float, seed: int) -> tuple[Any, tuple[Any, ...]]:
+        """The carry and the inputs of `advance`, which go before the span of steps."""
+        workload, evaluation = self.workload, self.evaluation
+        order = batch_order(len(workload.train[0]), self.steps, workload.batch_size, seed)
+        model = jax.device_put(workload.init(seed), evaluation.everywhere)
+        inputs = (
+            rate,
+            seed,
+            jax.device_put(order, evaluation.everywhere),
+            evaluation.splits["train"],
+            evaluation.watched[self.method.watches],
+        )
+        return (jax.tree.map(jnp.copy, model), self.init(model, rate)), inputs
+
     def run(
         self, rate: float, seed: int, each_step: Callable[[Any], None] | None = None
     ) -> dict[str, Any]:
@@ -91,16 +105,8 @@ class Trainer:
         """
         workload, method, evaluation = self.workload, self.method, self.evaluation
         heldout = evaluation.watched["heldout"]
-        order = batch_order(len(workload.train[0]), self.steps, workload.batch_size, seed)
-        best = jax.device_put(workload.init(seed), evaluation.everywhere)
-        carry = jax.tree.map(jnp.copy, best), self.init(best, rate)
-        inputs = (
-            rate,
-            seed,
-            jax.device_put(order, evaluation.everywhere),
-            evaluation.splits["train"],
-            evaluation.watched[method.watches],
-        )
+        carry, inputs = self.start(rate, seed)
+        best = jax.tree.map(jnp.copy, carry[0])
 
         # An empty span compiles everything before the clock starts.
         carry = self.advance(carry, *inputs, 0, 0)
