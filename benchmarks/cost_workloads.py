@@ -19,7 +19,7 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     workload = workloads.build(name, Setup())
     rate = 10.0 ** (workloads.WORKLOADS[name].centre - 1)
     trainers = {method: Trainer(workload, METHODS[method]) for method in ("constant", "auto")}
-    span = _between_checks(trainers["auto"], rate)
+    span = between_checks(trainers["auto"], rate)
     seconds = interleave(
         {method: _timer(trainer, rate, span) for method, trainer in trainers.items()}, rounds
     )
@@ -31,7 +31,7 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     }
 
 
-def _between_checks(trainer: Trainer, rate: float) -> tuple[int, int]:
+def between_checks(trainer: Trainer, rate: float) -> tuple[int, int]:
     """The steps between the last check of the run's first half and the next."""
     carry, inputs = trainer.start(rate, 0)
     step = trainer.steps // 2

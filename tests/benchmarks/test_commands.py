@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from benchmarks import records, summary, workloads
+import nmlr
+from benchmarks import cost_workloads, records, summary, workloads
 from benchmarks.__main__ import main
 from benchmarks.methods import METHODS
 from benchmarks.training import Trainer
@@ -45,6 +46,11 @@ def test_phones(corpus, capsys):
         ("vae", "training-chunk"),
         ("300-steps", "schedule-free-adamw"),
         ("30000-steps", "adagrad"),
+        ("gru", "schedule-free-sgd"),
+        ("residual", "constant"),
+        ("mixer", "cosine"),
+        ("autoencoder", "newbob-kaldi"),
+        ("density", "constant"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
 )
@@ -102,6 +108,15 @@ def test_rates_are_chosen_on_heldout_and_a_miss_is_never():
     assert summary.versus(low.assign(test=[10, 5]), low).endswith("tie")
     assert summary.time_to_target(high, low) == (50, 2)
     assert summary.time_to_target(low, high) == (math.inf, math.inf)
+
+
+def test_the_timed_span_runs_from_one_check_up_to_the_next():
+    trainer = Trainer(workloads.build("teacher", workloads.Setup("quick")), METHODS["auto"])
+    first, last = cost_workloads.between_checks(trainer, 0.03)
+    carry, inputs = trainer.start(0.03, 0)
+    carry = trainer.advance(carry, *inputs, 0, last)
+    assert last > first == nmlr.info(carry).check_step
+    assert nmlr.info(trainer.advance(carry, *inputs, last, last + 1)).check_step == last + 1
 
 
 def test_cost(tmp_path):
