@@ -68,10 +68,10 @@ SUITES = {
         for optimizer in ("sgd", "adam")
     ],
     "sizes": [
-        Case("1k"),
-        Case("100k"),
-        Case("100k", 256),
-        Case("transformer", 8, controllers=("nonmonotone", "tx.check")),
+        Case("1k", controllers=("nonmonotone", "auto")),
+        Case("100k", controllers=("nonmonotone", "params only", "auto")),
+        Case("100k", 256, controllers=("nonmonotone", "auto")),
+        Case("transformer", 8, controllers=("nonmonotone", "params only", "tx.check", "auto")),
         Case("swb300", 250, "sgd"),
         Case("swb300 x 10", 32, "sgd"),
     ],

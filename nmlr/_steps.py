@@ -34,13 +34,13 @@ def scaled(updates: optax.Updates, params: optax.Params, scale: jax.Array) -> op
 def pushed(
     updates: optax.Updates, params: optax.Params, mean: optax.Params, push: jax.Array
 ) -> optax.Updates:
-    """`updates + push * (params - mean)`."""
+    """`updates + push * (params - mean)`, but a zero update stays: it may freeze or prune."""
 
     def push_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
         lead = _trees.widened(param) - _trees.widened(behind)
         further = update + (lead * push.astype(lead.dtype)).astype(update.dtype)
         # On most steps there is no push, and a select spares them the read of `mean`.
-        return jnp.where(push > 0, further, update)
+        return jnp.where(push > 0, jnp.where(update == 0, update, further), update)
 
     return _map_trained(push_leaf, updates, params, mean)
 

@@ -107,6 +107,27 @@ def test_the_push_follows_the_trend_and_ends_with_the_budget():
     assert updates[:2000].sum() < 1.5 * scaled[:2000].sum() and not updates[2000:].any()
 
 
+@pytest.mark.parametrize(
+    ("hold", "held"),
+    [
+        (optax.scale_by_schedule(lambda n: n < 500), lambda n: n >= 500),
+        (optax.apply_every(3), lambda n: n % 3 < 2),
+    ],
+    ids=["frozen in mid-run", "accumulating"],
+)
+def test_what_the_inner_optimizer_holds_still_is_not_pushed(hold, held):
+    tx = nmlr.auto(optax.chain(optax.sgd(1e-6), hold), total_steps=1000, heldout_fn=lambda w: w)
+
+    def step(carry, _):
+        w, state = carry
+        updates, state = tx.update(jnp.float32(1), state, w)
+        return (w + updates, state), updates
+
+    w = jnp.float32(0)
+    _, updates = jax.lax.scan(step, (w, tx.init(w)), length=1000)
+    assert ((updates == 0) == held(jnp.arange(1000))).all()
+
+
 def test_no_trend_outlives_a_revert():
     tx = nmlr.auto(optax.sgd(512.0), total_steps=1000, heldout_fn=lambda w: w**2)
 
