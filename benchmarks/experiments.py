@@ -5,8 +5,8 @@ from typing import NamedTuple
 from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import MAIN, STUDY, WORKLOADS
 
-# These ran once the defaults of `auto` were frozen; the others' held-out splits chose them.
-UNSEEN = ("gru", "residual", "mixer", "autoencoder", "density")
+# No choice in the design of `auto` rests on these.
+UNSEEN = ("gru", "residual", "mixer")
 ABLATED = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher", "vae")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")

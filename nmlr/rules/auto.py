@@ -154,10 +154,13 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
     def track(
         state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
     ) -> Verdict:
-        failed = (value > worst(state.window)) & _differs(value, worst(state.window))
         # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
         missed = value >= best + (_FLAT if total_steps else -_STALLED_GAIN) * jnp.abs(best)
         misses = jnp.where(missed, state.misses_in_a_row + 1, 0)
+        # A setback that the window let pass comes to fill it, and could then stand for ever.
+        stranded = missed & (misses % _HISTORY == 0) & before(1, step)
+        limit = jnp.where(stranded, best, worst(state.window))
+        failed = (value > limit) & _differs(value, limit)
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
         steering = before(design.track_until, step)
         most = jnp.where(stalled, 1, jnp.where(state.failed_once, 1.5, 2))

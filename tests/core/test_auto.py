@@ -51,6 +51,12 @@ def test_a_plateau_neither_ends_the_search_nor_lowers_the_rate():
     assert scales == [1, 4, 16, 64, 256, 32, 48, 72]
 
 
+@pytest.mark.parametrize("setback", [(39, 39, 39), (39, 30, 25)], ids=["dead", "slow to recover"])
+def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
+    decisions, _ = scales_after((80, 40, 50, 24, 19, *setback, 18))
+    assert decisions == "KRKKCCRK"
+
+
 def wander(rate, size, frozen):
     """The rate after tracking, for params that diffuse while the held-out value always falls."""
     tx = nmlr.auto(optax.sgd(rate), total_steps=2000, heldout_fn=lambda _, step: 1 / step)
