@@ -79,9 +79,13 @@ def density(setup: Setup) -> Workload:
     )
 
 
+def _flat_images(setup: Setup) -> list[Batch]:
+    return [(x.reshape(len(x), -1),) for x, _ in fashion(setup, shrink=True)]
+
+
 def autoencoder(setup: Setup) -> Workload:
     """Scored in nats an image, above the least that its grey pixels allow."""
-    splits: list[Batch] = [(x.reshape(len(x), -1),) for x, _ in fashion(setup, shrink=True)]
+    splits = _flat_images(setup)
     wide, narrow = setup.pick((8, 8), (48, 24), (512, 128))
     module = MLP((wide, narrow, 8, narrow, wide, splits[0][0].shape[1]), nn.elu)
 
@@ -113,7 +117,7 @@ class VAE(nn.Module):
 
 
 def vae(setup: Setup) -> Workload:
-    splits: list[Batch] = [(x.reshape(len(x), -1),) for x, _ in fashion(setup, shrink=True)]
+    splits = _flat_images(setup)
     module = VAE(setup.pick(8, 48, 512))
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[Any, None]:
