@@ -33,6 +33,9 @@ MAIN = {
     "mixer": Entry(vision.mixer, -2),
     "autoencoder": Entry(continuous.autoencoder, -1.5, "excess nats"),
     "density": Entry(continuous.density, -2.5, "negative log-density"),
+    "diffusion": Entry(continuous.diffusion, -2, "squared error"),
+    "factors": Entry(continuous.factors, 0, "squared error"),
+    "time-delay": Entry(phones.time_delay, -2, "frame error, %"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(

@@ -22,9 +22,9 @@ def _scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) 
 
 
 def _regression(
-    setup: Setup, module: MLP, x: np.ndarray, y: np.ndarray, optimizer: str
+    setup: Setup, module: nn.Module, x: np.ndarray, y: np.ndarray, optimizer: str
 ) -> Workload:
-    x, y = x.astype(np.float32), ((y - y.mean()) / y.std()).astype(np.float32)
+    y = ((y - y.mean()) / y.std()).astype(np.float32)
     splits: list[Batch] = [(x[part], y[part]) for part in _PARTS]
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
@@ -48,7 +48,7 @@ def teacher(setup: Setup) -> Workload:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100_000, 8))
     y = np.tanh(x @ rng.normal(size=(8, 8)) / 8**0.5) @ rng.normal(size=8)
-    return _regression(setup, MLP((32, 32, 1), nn.tanh), x, y, "momentum")
+    return _regression(setup, MLP((32, 32, 1), nn.tanh), x.astype(np.float32), y, "momentum")
 
 
 def friedman(setup: Setup) -> Workload:
@@ -56,7 +56,7 @@ def friedman(setup: Setup) -> Workload:
     from sklearn.datasets import make_friedman1
 
     x, y = make_friedman1(100_000, noise=0.03, random_state=0)
-    return _regression(setup, MLP((48, 48, 1), nn.gelu), 2 * x - 1, y, "adam")
+    return _regression(setup, MLP((48, 48, 1), nn.gelu), (2 * x - 1).astype(np.float32), y, "adam")
 
 
 def density(setup: Setup) -> Workload:
@@ -129,3 +129,54 @@ def vae(setup: Setup) -> Workload:
     return _scored_by_loss(
         splits, init, loss, optimizer="adam", batch_size=64, steps=steps, watched=512
     )
+
+
+class Denoiser(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, noisy: jax.Array, angle: jax.Array) -> jax.Array:
+        level = jnp.sin(angle * 2.0 ** jnp.arange(6))
+        x = nn.Dense(self.width)(noisy) + MLP((self.width, self.width), nn.silu)(level)
+        for _ in range(2):
+            x += MLP((self.width, self.width), nn.silu)(nn.RMSNorm()(x))
+        return nn.Dense(noisy.shape[1], kernel_init=nn.initializers.zeros)(x)
+
+
+def diffusion(setup: Setup) -> Workload:
+    """A network recovers images from a random share of noise; scored in squared error an image."""
+    splits = _flat_images(setup)
+    module = Denoiser(setup.pick(8, 64, 1024))
+
+    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
+        x = 2 * batch[0] - 1
+        angle_key, noise_key = jax.random.split(jax.random.key(0) if key is None else key)
+        angle = jax.random.uniform(angle_key, (len(x), 1), maxval=jnp.pi / 2)
+        noisy = jnp.cos(angle) * x + jnp.sin(angle) * jax.random.normal(noise_key, x.shape)
+        return ((module.apply({"params": params}, noisy, angle) - x) ** 2).sum(-1).mean(), None
+
+    init = initializer(module, splits[0][0][:1], jnp.zeros((1, 1)))
+    steps = setup.pick(80, 3000, 40_000)
+    return _scored_by_loss(
+        splits, init, loss, optimizer="adamw", batch_size=32, steps=steps, watched=384
+    )
+
+
+class Factors(nn.Module):
+    entities: int
+    rank: int
+
+    @nn.compact
+    def __call__(self, pairs: jax.Array, training: bool = False) -> jax.Array:
+        rows, columns = (nn.Embed(self.entities, self.rank)(pairs[:, side]) for side in (0, 1))
+        return (rows * columns).sum(-1, keepdims=True)
+
+
+def factors(setup: Setup) -> Workload:
+    """Completes a noisy matrix of low rank. Gradients are sparse, and the start is a saddle."""
+    rng = np.random.default_rng(0)
+    entities, rank = 500, 8
+    pairs = np.stack(np.divmod(rng.permutation(entities**2)[:150_000], entities), 1)
+    rows, columns = rng.normal(size=(2, entities, rank)) * 0.8 ** np.arange(rank)
+    y = (rows[pairs[:, 0]] * columns[pairs[:, 1]]).sum(-1) + rng.normal(0, 0.2, len(pairs))
+    return _regression(setup, Factors(entities, rank), pairs.astype(np.int32), y, "momentum")

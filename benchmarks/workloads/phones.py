@@ -131,6 +131,27 @@ def residual(setup: Setup) -> Workload:
     return classifier(module, splits, optimizer="adamw", batch_size=96, steps=steps, watched=1024)
 
 
+class TimeDelay(nn.Module):
+    """Each layer joins three neighbouring frames into one."""
+
+    width: int
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool = False) -> jax.Array:
+        for frames in (3, 1):
+            x = nn.Dense(self.width, use_bias=False)(x.reshape(len(x), frames, -1))
+            x = nn.relu(nn.BatchNorm(use_running_average=not training)(x))
+        return nn.Dense(self.classes)(x[:, 0])
+
+
+def time_delay(setup: Setup) -> Workload:
+    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    width, steps = setup.pick((8, 80), (96, 4000), (1024, 40_000))
+    module = TimeDelay(width, classes)
+    return classifier(module, splits, optimizer="adam", batch_size=64, steps=steps, watched=2048)
+
+
 def long_run(setup: Setup) -> Workload:
     splits, classes = _frames(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((16,), (48, 48), (512, 512)), classes), nn.tanh)
