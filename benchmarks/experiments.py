@@ -6,7 +6,7 @@ from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import MAIN, STUDY, WORKLOADS
 
 # No choice in the design of `auto` rests on these.
-UNSEEN = ("gru", "residual", "mixer")
+UNSEEN = ("diffusion", "factors", "time-delay")
 ABLATED = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher", "vae")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")

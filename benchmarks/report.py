@@ -11,6 +11,7 @@ from tabulate import tabulate
 from benchmarks import summary, tables
 from benchmarks.workloads import MAIN
 
+_COLUMNS = 6
 # Colour and line width.
 STYLES = {
     "auto": ("C3", 2.6),
@@ -57,11 +58,11 @@ def write(folder: Path, out: Path) -> Path:
 
 
 def _error_against_rate(results: tables.Results) -> Any:
-    rows = -(-len(results) // 5)
+    rows = -(-len(results) // _COLUMNS)
     figure, axes = pyplot.subplots(
         rows,
-        min(5, len(results)),
-        figsize=(15, 0.6 + 3.1 * rows),
+        min(_COLUMNS, len(results)),
+        figsize=(17, 0.6 + 3.1 * rows),
         squeeze=False,
         layout="constrained",
     )

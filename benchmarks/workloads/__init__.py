@@ -33,8 +33,8 @@ MAIN = {
     "mixer": Entry(vision.mixer, -2),
     "autoencoder": Entry(continuous.autoencoder, -1.5, "excess nats"),
     "density": Entry(continuous.density, -2.5, "negative log-density"),
-    "diffusion": Entry(continuous.diffusion, -2, "squared error"),
-    "factors": Entry(continuous.factors, 0, "squared error"),
+    "diffusion": Entry(continuous.diffusion, -2, "squared error an image"),
+    "factors": Entry(continuous.factors, 0, "squared error an entry"),
     "time-delay": Entry(phones.time_delay, -2, "frame error, %"),
 }
 STUDY = {

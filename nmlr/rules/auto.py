@@ -19,7 +19,6 @@ _FLAT = 0.005  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _SETTLING = 4.0  # The rise, over the value, that settling model state may cause.
 _LARGEST_SCALE = 2.0**24
-_MOMENTUM_STEPS = 15  # Over fewer steps than this, the spread understates a rate.
 _LEAP, _STRIDE = 16.0, 4.0  # The search's largest factors: while the value is idle, and after.
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
 _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
@@ -33,7 +32,7 @@ class Design:
     search_until: float = 0.3
     search_spread: float = 0.08
     track_until: float = 0.5
-    track_spread: float = 0.045
+    track_spread: float = 0.058
     heed_spread: bool = True
     push: float = 0.75
     anneal_over: float = 0.5
@@ -132,16 +131,19 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             failed &= learning | (value - best > _SETTLING * jnp.abs(best))
         # A failure before any learning may be a fluke or too high a start: try once more.
         ends = failed & (record_scale > 0) & (learning | state.failed_once)
-        ends |= (learning & (spread > design.search_spread)) | ~before(design.search_until, step)
+        in_time = before(design.search_until, step)
+        # Undone even if the value fell: the harm of such a rate shows only later.
+        strayed = learning & (spread > design.search_spread) & in_time
+        ends |= strayed | ~in_time
 
         room = design.search_spread / spread
         stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
         onward = jnp.where(failed, 1 / 8, jnp.where(state.failed_once, 2, stride))
         # On a plateau records are chance, and only the failure tells where the limit is.
         backed_off = jnp.maximum(record_scale, scale / 4) / 2
-        settled = jnp.where(failed, backed_off, scale * jnp.clip(room, 0.5, 1))
+        settled = jnp.where(failed, backed_off, scale * jnp.clip(room / 2, 0.25, 1))
         next_scale = jnp.where(ends, settled, scale * onward)
-        kept = jnp.where(failed, best, value)
+        kept = jnp.where(failed | strayed, best, value)
         state = state._replace(
             window=open_window(kept, _HISTORY),
             previous_heldout=kept,
@@ -149,7 +151,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             searching=~ends,
             failed_once=state.failed_once | failed,
         )
-        return state, action(cut=False, revert=failed), next_scale, jnp.array(False)
+        return state, action(cut=False, revert=failed | strayed), next_scale, jnp.array(False)
 
     def track(
         state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
@@ -182,9 +184,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
     def decide(
         state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Any
     ) -> Verdict:
-        horizon = auto_pacing.horizon(step, total_steps)
-        spread *= jnp.sqrt(1 + _MOMENTUM_STEPS / horizon) if design.heed_spread else 0
-        arguments = state, value, best, scale, step, jnp.maximum(spread, 1e-9)
+        arguments = state, value, best, scale, step, jnp.maximum(design.heed_spread * spread, 1e-9)
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
         )

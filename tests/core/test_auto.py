@@ -57,6 +57,33 @@ def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
     assert decisions == "KRKKCCRK"
 
 
+def diffuse(total_steps):
+    """The infos of params that diffuse while the held-out value always falls."""
+    tx = nmlr.auto(optax.sgd(1e-3), total_steps=total_steps, heldout_fn=lambda _, step: 1 / step)
+
+    def step(carry, index):
+        w, state = carry
+        grads = jax.random.normal(jax.random.key(index), w.shape)
+        updates, state = tx.update(grads, state, w, heldout_data=index + 1.0)
+        return (w + updates, state), nmlr.info(state)
+
+    w = jnp.ones(500)
+    return jax.lax.scan(step, (w, tx.init(w)), jnp.arange(total_steps))[1]
+
+
+def test_the_trial_that_strays_is_undone_though_the_value_fell():
+    infos = diffuse(2000)
+    undone = jnp.argmax(infos.reverts)
+    assert infos.reverts[-1] == 1 and infos.value[undone] < infos.best_value[undone]
+    assert 0.25 <= infos.scale[undone] / infos.scale[undone - 1] <= 0.5
+
+
+def test_checks_thin_out_after_the_search_and_again_in_the_second_half():
+    steps = sorted(set(diffuse(2000).check_step.tolist()))
+    assert steps[:4] == [1, 20, 40, 60]
+    assert steps[-8:] == [800, 900, 1000, 1200, 1400, 1600, 1800, 2000]
+
+
 def wander(rate, size, frozen):
     """The rate after tracking, for params that diffuse while the held-out value always falls."""
     tx = nmlr.auto(optax.sgd(rate), total_steps=2000, heldout_fn=lambda _, step: 1 / step)

@@ -1,0 +1,40 @@
+"""The measure by which `auto` steers."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nmlr._average import spread
+from nmlr._pacing import Average
+
+
+def spread_of(gaps, means):
+    params = jax.tree.map(jnp.add, means, gaps)
+    return spread(Average(jnp.int32(1), (means, None)), params)
+
+
+SIGNS = jnp.tile(jnp.array([1.0, -1.0]), (32, 16))  # At right angles to a constant matrix.
+
+
+@given(st.floats(0.02, 0.25))
+def test_small_initial_weights_count_as_those_of_the_usual_size(size):
+    assert spread_of(0.01 * SIGNS, jnp.full((32, 32), size)) == pytest.approx(0.01 / 0.25, 1e-3)
+
+
+@given(st.floats(0.25, 100))
+def test_large_weights_count_as_they_are(size):
+    assert spread_of(0.1 * SIGNS, jnp.full((32, 32), size)) == pytest.approx(0.1 / size, 1e-3)
+
+
+@pytest.mark.parametrize("creep", [0, 1e-6, 1e-4])
+def test_a_leaf_that_hardly_moves_hardly_lowers_the_spread(creep):
+    means = [jnp.ones((32, 32)), jnp.full((32, 32), 3.0)]
+    assert spread_of([0.1 * SIGNS, creep * SIGNS], means) == pytest.approx(0.1, 0.01)
+
+
+@given(st.floats(-22, 18), st.floats(-22, 18))
+def test_the_spread_is_finite_at_any_magnitude(log_gap, log_size):
+    gaps = [jnp.array([10.0**log_gap, 0]), jnp.zeros(2)]
+    assert 0 <= spread_of(gaps, [jnp.array([0, 10.0**log_size]), jnp.ones(2)]) < jnp.inf
