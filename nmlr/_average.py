@@ -1,6 +1,5 @@
 """A running average of the model, and how far the params stray from it."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _trees
+from nmlr import _reductions, _trees
 from nmlr._pacing import Average
 from nmlr._state import Model
 
@@ -72,9 +71,4 @@ def _products(param: Any, mean: jax.Array) -> list[jax.Array]:
     mean = _trees.widened(mean)
     gap = _trees.widened(param) - mean
     pairs = (gap, gap), (mean, mean), (gap, mean)
-    terms = [(a * b.conj()).real.astype(jnp.float32) for a, b in pairs]
-    # One pass for all three; separate sums would each store their terms on a CPU. It adds in
-    # sequence, so a large leaf goes row by row, lest rounding swallow the later terms.
-    axes = range(mean.ndim) if _trees.is_small(mean) else [mean.ndim - 1]
-    add = functools.partial(jax.tree.map, jnp.add)
-    return [rows.sum() for rows in jax.lax.reduce(terms, [jnp.float32(0)] * 3, add, axes)]
+    return _reductions.totals([(a * b.conj()).real.astype(jnp.float32) for a, b in pairs])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _trees
+from nmlr import _reductions, _trees
 
 # `params + (best - params)` rounds; emitting the difference a second time lands exactly.
 REVERT_STEPS = 2
@@ -66,11 +66,8 @@ def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) 
 
 def descent(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
     """`-<grads, updates>`, which for SGD is the rate times `|g|^2`."""
-    terms = _map_trained(
-        lambda update, grad: jnp.sum(_trees.widened(update) * _trees.widened(grad)).real.astype(
-            float
-        ),
-        updates,
-        grads,
-    )
-    return -jnp.asarray(sum(jax.tree.leaves(terms)))
+
+    def product(update: jax.Array, grad: jax.Array) -> jax.Array:
+        return _reductions.total((_trees.widened(update) * _trees.widened(grad)).real).astype(float)
+
+    return -jnp.asarray(sum(jax.tree.leaves(_map_trained(product, updates, grads))))

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nmlr import _reductions
+
 
 def is_inexact(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
@@ -14,11 +16,6 @@ def is_inexact(leaf: Any) -> bool:
 
 def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
-
-
-def is_small(leaf: Any) -> bool:
-    """Whether a kernel of its own would cost more than the arithmetic on it."""
-    return jnp.size(leaf) <= 2**16
 
 
 def widened(leaf: Any) -> jax.Array:
@@ -62,8 +59,8 @@ def shapes(tree: Any) -> list[tuple[int, ...]]:
 
 
 def digest(leaf: Any) -> jax.Array:
-    """The leaf, or its sum if it is large: a mask of that would need scratch memory."""
-    return jnp.asarray(leaf) if is_small(leaf) else jnp.sum(widened(leaf))
+    """The leaf, or its sum if it is large: that is faster to test than each element."""
+    return jnp.asarray(leaf) if _reductions.is_small(leaf) else jnp.sum(widened(leaf))
 
 
 def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
@@ -76,10 +73,10 @@ def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
     for leaves in zip(*map(jax.tree.leaves, trees), strict=True):
         if is_inexact(leaves[0]):
             mask = test(*leaves)
-            mask = mask if is_small(mask) else mask.any()
             kind = jax.typeof(mask)
             masks[kind] = masks[kind] | mask if kind in masks else mask
-    return functools.reduce(jnp.logical_or, map(jnp.any, masks.values()), jnp.array(False))
+    found = map(_reductions.any_element, masks.values())
+    return functools.reduce(jnp.logical_or, found, jnp.array(False))
 
 
 def find(tree: Any, kinds: Any) -> list[Any]:

@@ -184,7 +184,8 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
     def decide(
         state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Any
     ) -> Verdict:
-        arguments = state, value, best, scale, step, jnp.maximum(design.heed_spread * spread, 1e-9)
+        spread = jnp.maximum(spread if design.heed_spread else 0, 1e-9)
+        arguments = state, value, best, scale, step, spread
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
         )

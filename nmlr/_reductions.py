@@ -1,0 +1,37 @@
+"""Reductions that store none of their terms.
+
+On a CPU, XLA fuses a reduction with the code that makes its terms only if it has several operands,
+all of them used. Otherwise the terms take scratch memory in every step, and slow compilation.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def is_small(leaf: Any) -> bool:
+    """Whether a kernel of its own would cost more than the arithmetic on it."""
+    return jnp.size(leaf) <= 2**16
+
+
+def any_element(mask: jax.Array) -> jax.Array:
+    some, none = jax.lax.reduce(
+        (mask, ~mask), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), range(mask.ndim)
+    )
+    return some & ~none
+
+
+def totals(terms: list[jax.Array]) -> list[jax.Array]:
+    """The sum of each of `terms`, which are alike in shape and dtype."""
+    first = terms[0]
+    # It adds in sequence, so a large leaf goes row by row, lest rounding swallow the later terms.
+    axes = range(first.ndim) if is_small(first) else [first.ndim - 1]
+    zeros, add = [jnp.zeros((), first.dtype)] * len(terms), functools.partial(jax.tree.map, jnp.add)
+    return [rows.sum() for rows in jax.lax.reduce(terms, zeros, add, axes)]
+
+
+def total(terms: jax.Array) -> jax.Array:
+    above, below = totals([jnp.maximum(terms, 0), jnp.minimum(terms, 0)])
+    return above + below
