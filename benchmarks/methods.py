@@ -132,6 +132,7 @@ def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation])
 ABLATIONS = {
     "auto-no-search": Design(first_scale=1.0, search_until=0.0),
     "auto-no-spread": Design(heed_spread=False),
+    "auto-no-undoing": Design(undo_straying=False),
     "auto-no-tracking": Design(track_until=0.0),
     "auto-no-push": Design(push=0.0),
     "auto-no-anneal": Design(anneal_over=0.0),

@@ -17,6 +17,8 @@ def is_small(leaf: Any) -> bool:
 
 
 def any_element(mask: jax.Array) -> jax.Array:
+    if mask.size <= 2**12:  # Cheaper to store than the buffers that a second operand adds.
+        return mask.any()
     some, none = jax.lax.reduce(
         (mask, ~mask), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), range(mask.ndim)
     )

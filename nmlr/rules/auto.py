@@ -34,6 +34,7 @@ class Design:
     track_until: float = 0.5
     track_spread: float = 0.058
     heed_spread: bool = True
+    undo_straying: bool = True
     push: float = 0.75
     anneal_over: float = 0.5
 
@@ -132,9 +133,10 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         # A failure before any learning may be a fluke or too high a start: try once more.
         ends = failed & (record_scale > 0) & (learning | state.failed_once)
         in_time = before(design.search_until, step)
-        # Undone even if the value fell: the harm of such a rate shows only later.
-        strayed = learning & (spread > design.search_spread) & in_time
+        strayed = learning & (spread > design.search_spread)
         ends |= strayed | ~in_time
+        # Even if the value fell: the harm of straying shows only later.
+        undone = failed | (strayed & in_time & design.undo_straying)
 
         room = design.search_spread / spread
         stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
@@ -143,7 +145,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         backed_off = jnp.maximum(record_scale, scale / 4) / 2
         settled = jnp.where(failed, backed_off, scale * jnp.clip(room / 2, 0.25, 1))
         next_scale = jnp.where(ends, settled, scale * onward)
-        kept = jnp.where(failed | strayed, best, value)
+        kept = jnp.where(undone, best, value)
         state = state._replace(
             window=open_window(kept, _HISTORY),
             previous_heldout=kept,
@@ -151,7 +153,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             searching=~ends,
             failed_once=state.failed_once | failed,
         )
-        return state, action(cut=False, revert=failed | strayed), next_scale, jnp.array(False)
+        return state, action(cut=False, revert=undone), next_scale, jnp.array(False)
 
     def track(
         state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
