@@ -107,8 +107,8 @@ def test_sharded_params_are_never_gathered(rule, kind):
             w, state = jax.block_until_ready(step(w, state))
         assert nmlr.info(state).reverts > 0
         program = step.lower(w, state).compile().as_text()
-        # A reduction may gather one value from each device.
-        assert set(re.findall(r"\w+(\[[\d,]*\])\S* all-gather", program)) <= {"[4,1]"}
+        # A sum may gather one number from each device.
+        assert set(re.findall(r"(\w+\[[\d,]*\])\S* all-gather", program)) <= {"f32[4,1]"}
         for leaf in jax.tree.leaves((state, nmlr.best_params(state), tx.check(w, state, 9.0))):
             assert leaf.shape != (8, 8) or leaf.sharding.is_equivalent_to(sharding, 2)
 
