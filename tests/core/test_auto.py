@@ -1,5 +1,7 @@
 """What `auto` promises beyond the contract of all rules."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -57,55 +59,41 @@ def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
     assert decisions == "KRKKCCRK"
 
 
-def diffuse(total_steps):
-    """The infos of params that diffuse while the held-out value always falls."""
-    tx = nmlr.auto(optax.sgd(1e-3), total_steps=total_steps, heldout_fn=lambda _, step: 1 / step)
-
-    def step(carry, index):
-        w, state = carry
-        grads = jax.random.normal(jax.random.key(index), w.shape)
-        updates, state = tx.update(grads, state, w, heldout_data=index + 1.0)
-        return (w + updates, state), nmlr.info(state)
-
-    w = jnp.ones(500)
-    return jax.lax.scan(step, (w, tx.init(w)), jnp.arange(total_steps))[1]
-
-
-def test_the_trial_that_strays_is_undone_though_the_value_fell():
-    infos = diffuse(2000)
-    undone = jnp.argmax(infos.reverts)
-    assert infos.reverts[-1] == 1 and infos.value[undone] < infos.best_value[undone]
-    assert 0.25 <= infos.scale[undone] / infos.scale[undone - 1] <= 0.5
-
-
-def test_checks_thin_out_after_the_search_and_again_in_the_second_half():
-    steps = sorted(set(diffuse(2000).check_step.tolist()))
-    assert steps[:4] == [1, 20, 40, 60]
-    assert steps[-8:] == [800, 900, 1000, 1200, 1400, 1600, 1800, 2000]
-
-
-def wander(rate, size, frozen):
-    """The rate after tracking, for params that diffuse while the held-out value always falls."""
+@functools.partial(jax.jit, static_argnames="steps")
+def wander(rate=1e-3, size=1.0, frozen=0.0, steps=2000):
+    """The last params and all infos, as one leaf diffuses and the held-out value always falls."""
     tx = nmlr.auto(optax.sgd(rate), total_steps=2000, heldout_fn=lambda _, step: 1 / step)
 
     def step(carry, index):
         params, state = carry
         grads = [jax.random.normal(jax.random.key(index), (500,)), jnp.zeros(500)]
         updates, state = tx.update(grads, state, params, heldout_data=index + 1.0)
-        return (optax.apply_updates(params, updates), state), None
+        return (optax.apply_updates(params, updates), state), nmlr.info(state)
 
     params = [jnp.full(500, size), jnp.full(500, frozen)]
-    (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), jnp.arange(1000))
-    return rate * nmlr.info(state).scale, params[1]
+    (params, _), infos = jax.lax.scan(step, (params, tx.init(params)), jnp.arange(steps))
+    return params, infos
 
 
-jitted_wander = jax.jit(wander)
+def test_the_trial_that_strays_is_undone_though_the_value_fell():
+    _, infos = wander()
+    undone = jnp.argmax(infos.reverts)
+    assert infos.reverts[-1] == 1 and infos.value[undone] < infos.best_value[undone]
+    assert 0.25 <= infos.scale[undone] / infos.scale[undone - 1] <= 0.5
+
+
+def test_checks_thin_out_after_the_search_and_again_in_the_second_half():
+    steps = sorted(set(wander()[1].check_step.tolist()))
+    assert steps[:4] == [1, 20, 40, 60]
+    assert steps[-8:] == [800, 900, 1000, 1200, 1400, 1600, 1800, 2000]
 
 
 @given(st.floats(-3, 1), st.floats(-2, 2), st.sampled_from([0.0, 1.0, 1e4]))
 def test_the_rate_follows_the_size_of_the_params_that_move(exponent, log_size, frozen):
     size = 10.0**log_size
-    rate, unmoved = jitted_wander(size * 10.0**exponent, size, frozen)
+    first_rate = size * 10.0**exponent
+    (_, unmoved), infos = wander(first_rate, size, frozen, steps=1000)  # Until tracking ends.
+    rate = first_rate * infos.scale[-1]
     assert 0.005 < rate / size < 0.05
     assert (unmoved == frozen).all()
 
