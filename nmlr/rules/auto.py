@@ -34,6 +34,8 @@ class Design:
     track_until: float = 0.5
     track_spread: float = 0.058
     heed_spread: bool = True
+    straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
+    excuse_breakouts: bool = True
     undo_straying: bool = True
     push: float = 0.75
     anneal_over: float = 0.5
@@ -168,6 +170,8 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
         steering = before(design.track_until, step)
         most = jnp.where(stalled, 1, jnp.where(state.failed_once, 1.5, 2))
+        if design.excuse_breakouts:
+            spread *= _breakout_discount(state.baseline, best, value)
         nudge = jnp.where(missed, 0.7, jnp.clip(design.track_spread / spread, 0.75, most))
         scale *= jnp.where(failed, 0.5, jnp.where(steering, nudge, 1.0))
         state = state._replace(
@@ -186,6 +190,8 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
     def decide(
         state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Any
     ) -> Verdict:
+        # An average of a few steps stays close to the params even at far too high a rate.
+        spread *= jnp.hypot(1, design.straight_steps / auto_pacing.horizon(total_steps, step))
         spread = jnp.maximum(spread if design.heed_spread else 0, 1e-9)
         arguments = state, value, best, scale, step, spread
         state, decision, scale, done = _trees.select(
@@ -196,6 +202,13 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done
 
     return Rule(init, decide, lambda state: worst(state.window), extras=("step", "spread"))
+
+
+def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:
+    """Below 1 if this check gains more than all before it: to leave a plateau is not to stray."""
+    gained = (value < best) & _differs(value, best)
+    earlier_share = (baseline - best) / jnp.where(gained, baseline - value, 1)
+    return jnp.where(gained, jnp.clip(2 * earlier_share, 0.25, 1), 1)
 
 
 def _differs(value: jax.Array, reference: jax.Array) -> jax.Array:

@@ -12,8 +12,13 @@ _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
 _PUSH_WARMUP = 800  # Steps. A push over a short horizon resonates with the inner momentum.
 
 
+def horizon(total_steps: int | None, step: jax.Array) -> jax.Array:
+    """The memory of the average, in steps."""
+    return jnp.maximum(max(2, _search_interval(total_steps) / 2), _HORIZON * step.astype(float))
+
+
 def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over: float) -> Pacing:
-    short = 16 if total_steps is None else max(3, total_steps // 100)
+    short = _search_interval(total_steps)
 
     def due(step: jax.Array, rule_state: Any) -> jax.Array:
         if total_steps is None:  # From 1/16 to 1/8 of the steps so far apart.
@@ -25,7 +30,7 @@ def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over
         return (step % interval == 0) | (step == total_steps)
 
     def sampling(step: jax.Array) -> Sampling:
-        steps = jnp.maximum(max(2, short / 2), _HORIZON * step.astype(float))
+        steps = horizon(total_steps, step)
         stride = _power_of_two_below(steps / 4)
         weight = stride.astype(float) / steps
         warmed = jnp.minimum(1, step.astype(float) / max(_PUSH_WARMUP, (total_steps or 0) / 2))
@@ -41,6 +46,10 @@ def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over
         return jnp.clip(left / (anneal_over * total_steps), 0, 1)
 
     return Pacing(due, sampling, envelope if total_steps and anneal_over else None, first_scale)
+
+
+def _search_interval(total_steps: int | None) -> int:
+    return 16 if total_steps is None else max(3, total_steps // 100)
 
 
 def _power_of_two_below(count: jax.Array) -> jax.Array:
