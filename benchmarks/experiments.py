@@ -3,16 +3,17 @@
 from typing import NamedTuple
 
 from benchmarks.methods import ABLATIONS, METHODS
-from benchmarks.workloads import MAIN, STUDY, WORKLOADS
+from benchmarks.workloads import ABLATED, MAIN, SHORT, STUDY, WORKLOADS
 
 # No choice in the design of `auto` rests on these.
-UNSEEN = ("diffusion", "factors", "time-delay")
-ABLATED = ("phones-sigmoid", "phones-relu", "fashion-mlp", "transformer", "teacher", "vae")
+UNSEEN = ("fine-tuning", "lstm", "two-towers")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
 UNTUNED_PEERS = ("prodigy", "dog", "schedule-free-adamw", "schedule-free-sgd")
 HALF_BUDGET = ("newbob-kaldi-half", "newbob-speechbrain-half", "cosine-half")
+SHORT_PEERS = ("cosine", "schedule-free")
+SHORT_AUTOS = ("auto", "auto-no-short-horizon")
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
 STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
 # The paper's four rates span a decade, with the best one third.
@@ -48,6 +49,7 @@ EXPERIMENTS = {
         for workload in ABLATED
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
+    "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
     "paper": [
         Job("phones-sigmoid", method, PAPER_OFFSETS)
         for method in (*NEWBOBS, "nonmonotone", *PAPER_VARIANTS)

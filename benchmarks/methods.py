@@ -132,6 +132,8 @@ def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation])
 ABLATIONS = {
     "auto-no-search": Design(first_scale=1.0, search_until=0.0),
     "auto-no-spread": Design(heed_spread=False),
+    "auto-no-short-horizon": Design(straight_steps=0.0),
+    "auto-no-breakout": Design(excuse_breakouts=False),
     "auto-no-undoing": Design(undo_straying=False),
     "auto-no-tracking": Design(track_until=0.0),
     "auto-no-push": Design(push=0.0),

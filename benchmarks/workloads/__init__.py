@@ -1,5 +1,6 @@
 """The workloads by name."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -36,6 +37,9 @@ MAIN = {
     "diffusion": Entry(continuous.diffusion, -2, "squared error an image"),
     "factors": Entry(continuous.factors, 0, "squared error an entry"),
     "time-delay": Entry(phones.time_delay, -2, "frame error, %"),
+    "fine-tuning": Entry(vision.fine_tuning, -2.5),
+    "lstm": Entry(language.lstm, -1.5, "bits per character"),
+    "two-towers": Entry(continuous.two_towers, -1, "nats a match"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(
@@ -46,7 +50,26 @@ STUDY = {
         ("selu", "sigmoid"), ("sgd", "adamax"), ("normalised", "standardised")
     )
 }
-WORKLOADS = {**MAIN, **STUDY, "digits": Entry(vision.digits, 0)}
+
+
+def _in_300_steps(build: Callable[[Setup], Workload], setup: Setup) -> Workload:
+    return dataclasses.replace(build(setup), steps=300)
+
+
+ABLATED = (
+    "phones-sigmoid",
+    "phones-relu",
+    "fashion-mlp",
+    "transformer",
+    "teacher",
+    "vae",
+    "factors",
+)
+SHORT = {
+    f"{name}-300": MAIN[name]._replace(build=functools.partial(_in_300_steps, MAIN[name].build))
+    for name in ABLATED
+}
+WORKLOADS = {**MAIN, **SHORT, **STUDY, "digits": Entry(vision.digits, 0)}
 
 
 @functools.lru_cache(maxsize=1)

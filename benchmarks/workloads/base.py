@@ -1,6 +1,7 @@
 """What a workload is, and the parts that several share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,3 +104,19 @@ def batch_order(examples: int, steps: int, batch_size: int, seed: int) -> np.nda
     rng = np.random.default_rng(seed)
     passes = [rng.permutation(examples) for _ in range(-(-steps * batch_size // examples))]
     return np.concatenate(passes, dtype=np.int32)[: steps * batch_size].reshape(steps, batch_size)
+
+
+def pretrained(stage: Workload, params: Any, rate: float, seed: int) -> Any:
+    """`params` after plain SGD on a workload that has no model state."""
+    order = batch_order(len(stage.train[0]), stage.steps, stage.batch_size, seed)
+    return _descend(stage, rate, params, stage.train, order)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _descend(stage: Workload, rate: float, params: Any, train: Batch, order: jax.Array) -> Any:
+    def step(params: Any, indices: jax.Array) -> tuple[Any, None]:
+        batch = tuple(array[indices] for array in train)
+        grads, _ = jax.grad(stage.loss, has_aux=True)(params, None, batch, None)
+        return optax.tree.add_scale(params, -rate, grads), None
+
+    return jax.lax.scan(step, params, order)[0]

@@ -180,3 +180,29 @@ def factors(setup: Setup) -> Workload:
     rows, columns = rng.normal(size=(2, entities, rank)) * 0.8 ** np.arange(rank)
     y = (rows[pairs[:, 0]] * columns[pairs[:, 1]]).sum(-1) + rng.normal(0, 0.2, len(pairs))
     return _regression(setup, Factors(entities, rank), pairs.astype(np.int32), y, "momentum")
+
+
+class Towers(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, groups: jax.Array) -> jax.Array:
+        upper, lower = (
+            nn.Dense(16)(nn.gelu(nn.Dense(self.width)(half))) for half in jnp.split(groups, 2, -1)
+        )
+        return upper @ lower.mT / 4
+
+
+def two_towers(setup: Setup) -> Workload:
+    """Matches the upper half of each image with its lower half, among those of eight images."""
+    splits = [(x[: len(x) // 8 * 8].reshape(-1, 8, x.shape[1]),) for (x,) in _flat_images(setup)]
+    module = Towers(setup.pick(8, 64, 512))
+
+    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
+        scores = jnp.asarray(module.apply({"params": params}, batch[0]))
+        return -jnp.diagonal(nn.log_softmax(scores), axis1=1, axis2=2).mean(), None
+
+    init, steps = initializer(module, splits[0][0][:1]), setup.pick(80, 4000, 40_000)
+    return _scored_by_loss(
+        splits, init, loss, optimizer="momentum", batch_size=16, steps=steps, watched=256
+    )

@@ -31,11 +31,12 @@ class Transformer(nn.Module):
 
 class Recurrent(nn.Module):
     width: int
+    cell: Any = nn.GRUCell
 
     @nn.compact
     def __call__(self, tokens: jax.Array, training: bool = False) -> jax.Array:
         x = nn.Embed(text.VOCABULARY, self.width)(tokens)
-        return nn.Dense(text.VOCABULARY)(nn.RNN(nn.GRUCell(self.width))(x))
+        return nn.Dense(text.VOCABULARY)(nn.RNN(self.cell(self.width))(x))
 
 
 def _language_model(setup: Setup, module: nn.Module, length: int, **settings: Any) -> Workload:
@@ -60,3 +61,9 @@ def gru(setup: Setup) -> Workload:
     return _language_model(
         setup, Recurrent(width), length, optimizer="momentum", steps=steps, watched=192
     )
+
+
+def lstm(setup: Setup) -> Workload:
+    width, length, steps = setup.pick((8, 8, 80), (64, 32, 400), (512, 128, 400))
+    module = Recurrent(width, nn.OptimizedLSTMCell)
+    return _language_model(setup, module, length, optimizer="adam", steps=steps, watched=48)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import linen as nn
 
 from benchmarks import decoding
@@ -17,8 +16,8 @@ from benchmarks.workloads.base import (
     Model,
     Setup,
     Workload,
-    batch_order,
     classifier,
+    pretrained,
     sample,
 )
 
@@ -86,19 +85,8 @@ def _pretrained(growing: list[Workload], seed: int) -> Model:
     params: dict[str, Any] = {}
     for stage in growing:
         params.pop("output", None)
-        order = batch_order(len(stage.train[0]), stage.steps, stage.batch_size, seed)
-        params = _sweep(stage, {**stage.init(seed)[0], **params}, stage.train, order)
+        params = pretrained(stage, {**stage.init(seed)[0], **params}, PRETRAINING_RATE, seed)
     return params, None
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _sweep(stage: Workload, params: Any, train: Batch, order: jax.Array) -> Any:
-    def step(params: Any, indices: jax.Array) -> tuple[Any, None]:
-        batch = tuple(array[indices] for array in train)
-        grads, _ = jax.grad(stage.loss, has_aux=True)(params, None, batch, None)
-        return optax.tree.add_scale(params, -PRETRAINING_RATE, grads), None
-
-    return jax.lax.scan(step, params, order)[0]
 
 
 def relu(setup: Setup) -> Workload:

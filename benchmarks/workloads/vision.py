@@ -1,11 +1,23 @@
 """Image classification."""
 
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 from flax import linen as nn
 
 from benchmarks.data import images
-from benchmarks.workloads.base import MLP, Batch, Setup, Workload, classifier, sample
+from benchmarks.workloads.base import (
+    MLP,
+    Batch,
+    Model,
+    Setup,
+    Workload,
+    classifier,
+    pretrained,
+    sample,
+)
 
 
 class CNN(nn.Module):
@@ -75,6 +87,21 @@ def short_run(setup: Setup) -> Workload:
     steps = setup.pick(80, 300, 300)
     splits = fashion(setup, shrink=True)
     return classifier(module, splits, optimizer="adam", batch_size=256, steps=steps, watched=512)
+
+
+def fine_tuning(setup: Setup) -> Workload:
+    """A network that was trained on centred images adapts to shifted ones."""
+    module = MLP((*setup.pick((16,), (128, 128), (512, 512)), 10))
+    splits = fashion(setup, shrink=True)
+    task = functools.partial(classifier, module, optimizer="adamw", batch_size=128, watched=768)
+    source = task(splits, steps=setup.pick(80, 4000, 40_000))
+
+    @functools.cache
+    def init(seed: int) -> Model:
+        return pretrained(source, source.init(seed)[0], 0.1, seed), None
+
+    shifted = [(np.roll(x, 1, axis=2), y) for x, y in splits]
+    return dataclasses.replace(task(shifted, steps=setup.pick(80, 600, 4000)), init=init)
 
 
 def study(activation: str, optimizer: str, inputs: str, setup: Setup) -> Workload:
