@@ -11,7 +11,7 @@ from tabulate import tabulate
 from benchmarks import summary, tables
 from benchmarks.workloads import MAIN
 
-_COLUMNS = 6
+_COLUMNS = 7
 # Colour and line width.
 STYLES = {
     "auto": ("C3", 2.6),
@@ -39,6 +39,7 @@ def write(folder: Path, out: Path) -> Path:
         "Half the steps, against tuned NewBob with all of them": tables.half_the_steps(results),
         "auto against untuned optimizers": tables.untuned(results),
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
+        "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "The paper: frame error, %": tables.paper(results, "test"),
         "The paper: phone error, %": tables.paper(results, "phone_error"),
         "The paper: variants of the rule, frame error, %": tables.paper_variants(results),
@@ -62,7 +63,7 @@ def _error_against_rate(results: tables.Results) -> Any:
     figure, axes = pyplot.subplots(
         rows,
         min(_COLUMNS, len(results)),
-        figsize=(17, 0.6 + 3.1 * rows),
+        figsize=(19, 0.6 + 3.1 * rows),
         squeeze=False,
         layout="constrained",
     )

@@ -19,7 +19,7 @@ from benchmarks.summary import (
     versus,
     worst,
 )
-from benchmarks.workloads import MAIN, STUDY
+from benchmarks.workloads import MAIN, SHORT, STUDY
 
 Methods = dict[str, pd.DataFrame]
 Results = dict[str, Methods]
@@ -74,6 +74,19 @@ def ablation(results: Results) -> Rows:
             runs = methods[variant][methods[variant].rate.isin(methods["auto-open-ended"].rate)]
             row[name] = f"{runs.test.mean():.4g} / {worst(runs).test.mean():.4g}"
         yield row
+
+
+def short_runs(results: Results) -> Rows:
+    for name in SHORT:
+        methods = results.get(name, {})
+        if {*plan.SHORT_PEERS, *plan.SHORT_AUTOS} <= set(methods):
+            peers = {f"tuned {peer}": spread(tuned(methods[peer])) for peer in plan.SHORT_PEERS}
+            yield {"workload": name, **peers} | {
+                auto: " / ".join(
+                    f"{pick(methods[auto]).test.mean():.4g}" for pick in (median, worst)
+                )
+                for auto in plan.SHORT_AUTOS
+            }
 
 
 def one_workload(methods: Methods) -> Rows:

@@ -25,9 +25,9 @@ def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over
             return step % jnp.maximum(short, _power_of_two_below(step) // 8) == 0
         # A multiple, so that no check follows the search's last within a revert.
         long = short * max(5, math.ceil(min(20, total_steps // 8) / short))
-        interval = jnp.where(step > total_steps // 2, 2 * long, long)
-        interval = jnp.where(rule_state.searching, short, interval).astype(step.dtype)
-        return (step % interval == 0) | (step == total_steps)
+        # Constant divisors fuse into one kernel; every step pays for each one more.
+        settled = jnp.where(step > total_steps // 2, step % (2 * long), step % long)
+        return (jnp.where(rule_state.searching, step % short, settled) == 0) | (step == total_steps)
 
     def sampling(step: jax.Array) -> Sampling:
         steps = horizon(total_steps, step)
@@ -38,7 +38,7 @@ def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over
         multiple = push * warmed * weight / (1 - weight)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
-        return Sampling(step % stride == 0, weight, multiple)
+        return Sampling(step & (stride - 1) == 0, weight, multiple)
 
     def envelope(step: jax.Array) -> jax.Array:
         assert total_steps is not None

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
+from nmlr.rules.auto import Design, _rule
 from tests.support import letters, loss, scan, start, stepper, train
 
 
@@ -57,6 +58,34 @@ def test_a_plateau_neither_ends_the_search_nor_lowers_the_rate():
 def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
     decisions, _ = scales_after((80, 40, 50, 24, 19, *setback, 18))
     assert decisions == "KRKKCCRK"
+
+
+@functools.partial(jax.jit, static_argnames=("total_steps", "searching"))
+def verdict(values, spread, step, total_steps, searching):
+    """The decision and the factor on the scale, for the baseline, the best and the new value."""
+    rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
+    state = rule.init(baseline)._replace(searching=jnp.array(searching))
+    return rule.decide(state, value, best, 1.0, step, spread)[1:3]
+
+
+@pytest.mark.parametrize(("total_steps", "decision"), [(300, nmlr.REVERT), (3000, nmlr.KEEP)])
+def test_a_spread_counts_for_more_over_a_short_horizon(total_steps, decision):
+    assert verdict((3.0, 2.0, 1.8), 0.05, total_steps // 20, total_steps, True)[0] == decision
+
+
+@given(st.floats(-15, 15), st.floats(-20, 20))
+@pytest.mark.parametrize(
+    ("best", "factor"), [(10, 2), (8.5, 4 / 3), (7.5, 0.8), (6, 0.8), (5, 0.8)]
+)
+def test_leaving_a_plateau_raises_the_rate_whatever_the_units(best, factor, offset, log_unit):
+    values = [(value + offset) * 10.0**log_unit for value in (10, best, 5)]
+    spread = Design.track_spread / 0.8
+    assert verdict(values, spread, 20_000, 100_000, False)[1] == pytest.approx(factor, 1e-3)
+
+
+def test_a_first_gain_within_the_noise_is_no_breakout():
+    spread = Design.track_spread / 0.8
+    assert verdict((10, 10, 9.95), spread, 20_000, 100_000, False)[1] == pytest.approx(0.8, 1e-3)
 
 
 @functools.partial(jax.jit, static_argnames="steps")

@@ -89,7 +89,11 @@ def test_jit_with_sharded_data(rule, kind):
 
 @main_rules
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_params_are_never_gathered(rule, kind):
+@pytest.mark.parametrize(
+    ("shape", "gathered"),  # A reduction may gather one number from each device.
+    [((8, 8), {"f32[4,1]"}), ((512, 256), {"f32[4,1]", "pred[4,1]"})],
+)
+def test_sharded_params_are_never_gathered(rule, kind, shape, gathered):
     def size(w):
         return jnp.mean(w**2)
 
@@ -101,16 +105,17 @@ def test_sharded_params_are_never_gathered(rule, kind):
         return w + updates, state
 
     with jax.set_mesh(mesh_of(kind)):
-        w = jax.device_put(np.linspace(1, 2, 64, dtype="float32").reshape(8, 8), P("data"))
+        w = jax.device_put(
+            np.linspace(1, 2, np.prod(shape), dtype="float32").reshape(shape), P("data")
+        )
         sharding, state = w.sharding, tx.init(w)
         for _ in range(40):
             w, state = jax.block_until_ready(step(w, state))
         assert nmlr.info(state).reverts > 0
         program = step.lower(w, state).compile().as_text()
-        # A sum may gather one number from each device.
-        assert set(re.findall(r"(\w+\[[\d,]*\])\S* all-gather", program)) <= {"f32[4,1]"}
+        assert set(re.findall(r"(\w+\[[\d,]*\])\S* all-gather", program)) <= gathered
         for leaf in jax.tree.leaves((state, nmlr.best_params(state), tx.check(w, state, 9.0))):
-            assert leaf.shape != (8, 8) or leaf.sharding.is_equivalent_to(sharding, 2)
+            assert leaf.shape != shape or leaf.sharding.is_equivalent_to(sharding, 2)
 
 
 @pytest.mark.parametrize(
