@@ -51,6 +51,10 @@ def test_phones(corpus, capsys):
         ("mixer", "cosine"),
         ("autoencoder", "newbob-kaldi"),
         ("density", "constant"),
+        ("fine-tuning", "constant"),
+        ("lstm", "constant"),
+        ("two-towers", "cosine"),
+        ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
 )
