@@ -1,7 +1,7 @@
 """The report's tables, as rows. Each gives none until the records that it needs exist."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -27,8 +27,10 @@ Rows = Iterator[dict[str, Any]]
 PEERS = (*plan.TUNED_PEERS, *plan.ADAPTIVE_PEERS)
 
 
-def _having(results: Results, *needed: str) -> Iterator[tuple[str, Methods]]:
-    return ((name, results[name]) for name in MAIN if set(needed) <= set(results.get(name, ())))
+def _having(
+    results: Results, *needed: str, among: Iterable[str] = MAIN
+) -> Iterator[tuple[str, Methods]]:
+    return ((name, results[name]) for name in among if set(needed) <= set(results.get(name, ())))
 
 
 def auto_against_a_sweep(results: Results) -> Rows:
@@ -77,16 +79,12 @@ def ablation(results: Results) -> Rows:
 
 
 def short_runs(results: Results) -> Rows:
-    for name in SHORT:
-        methods = results.get(name, {})
-        if {*plan.SHORT_PEERS, *plan.SHORT_AUTOS} <= set(methods):
-            peers = {f"tuned {peer}": spread(tuned(methods[peer])) for peer in plan.SHORT_PEERS}
-            yield {"workload": name, **peers} | {
-                auto: " / ".join(
-                    f"{pick(methods[auto]).test.mean():.4g}" for pick in (median, worst)
-                )
-                for auto in plan.SHORT_AUTOS
-            }
+    for name, methods in _having(results, *plan.SHORT_PEERS, *plan.SHORT_AUTOS, among=SHORT):
+        peers = {f"tuned {peer}": spread(tuned(methods[peer])) for peer in plan.SHORT_PEERS}
+        yield {"workload": name, **peers} | {
+            auto: " / ".join(f"{pick(methods[auto]).test.mean():.4g}" for pick in (median, worst))
+            for auto in plan.SHORT_AUTOS
+        }
 
 
 def one_workload(methods: Methods) -> Rows:
