@@ -114,7 +114,7 @@ def _info(
 
 
 def best_params(state: Any) -> optax.Params:
-    """A copy of the params with the best held-out value; the initial ones before any check."""
+    """A copy of the best params that no check has reverted; the initial ones before any check."""
     return _trees.copy(_snapshot.fetch(_locate.locate(state).snapshot.best_model[0]))
 
 
