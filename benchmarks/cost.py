@@ -15,6 +15,8 @@ import optax
 import nmlr
 from benchmarks import cost_models
 from benchmarks.methods import OPTIMIZERS
+from nmlr.rules.auto import Design, designed
+from nmlr.rules.auto_pacing import Pace
 
 NEVER = 10**9
 SAMPLE_SECONDS = 0.01
@@ -33,6 +35,10 @@ CONTROLLERS: dict[str, Callable[..., Any]] = {
     "newbob": _in_step(nmlr.newbob),
     "plateau": _in_step(nmlr.plateau),
     "auto": functools.partial(nmlr.auto, total_steps=NEVER),
+    # The step of a short run, without the checks and samples that a real one has so close together.
+    "auto, cautious": functools.partial(
+        designed, Design(pace=Pace(cautious_within=NEVER)), total_steps=NEVER
+    ),
     "armijo": _in_step(nmlr.nonmonotone, armijo=1e-4),
     "params only": _in_step(nmlr.nonmonotone, snapshot="params"),
     "offload": _in_step(nmlr.nonmonotone, offload=True),
@@ -55,7 +61,7 @@ SUITES = {
         Case(
             batch=batch,
             optimizer=optimizer,
-            controllers=("nonmonotone", "last link", "tx.check", "auto"),
+            controllers=("nonmonotone", "last link", "tx.check", "auto", "auto, cautious"),
         )
         for optimizer in ("sgd", "adam")
         for batch in (32, 256)

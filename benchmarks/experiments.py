@@ -6,14 +6,14 @@ from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import ABLATED, MAIN, SHORT, STUDY, WORKLOADS
 
 # No choice in the design of `auto` rests on these.
-UNSEEN = ("fine-tuning", "lstm", "two-towers")
+UNSEEN = ("n-grams", "deep", "counts")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
 UNTUNED_PEERS = ("prodigy", "dog", "schedule-free-adamw", "schedule-free-sgd")
 HALF_BUDGET = ("newbob-kaldi-half", "newbob-speechbrain-half", "cosine-half")
 SHORT_PEERS = ("cosine", "schedule-free")
-SHORT_AUTOS = ("auto", "auto-no-short-horizon")
+SHORT_AUTOS = ("auto", "auto-no-short-horizon", "auto-no-caution", "auto-no-limit")
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
 STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
 # The paper's four rates span a decade, with the best one third.

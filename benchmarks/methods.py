@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import optax
 
 import nmlr
 from nmlr.rules.auto import Design, designed
+from nmlr.rules.auto_pacing import Pace
 
 CHECKS = 40  # Two for each of the paper's 20 passes.
 
@@ -130,14 +132,16 @@ def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation])
 
 
 ABLATIONS = {
-    "auto-no-search": Design(first_scale=1.0, search_until=0.0),
+    "auto-no-search": Design(search_until=0.0, pace=Pace(first_scale=1.0)),
     "auto-no-spread": Design(heed_spread=False),
     "auto-no-short-horizon": Design(straight_steps=0.0),
     "auto-no-breakout": Design(excuse_breakouts=False),
     "auto-no-undoing": Design(undo_straying=False),
     "auto-no-tracking": Design(track_until=0.0),
-    "auto-no-push": Design(push=0.0),
-    "auto-no-anneal": Design(anneal_over=0.0),
+    "auto-no-caution": Design(pace=Pace(cautious_within=0)),
+    "auto-no-limit": Design(pace=Pace(limit=math.inf)),
+    "auto-no-push": Design(pace=Pace(push=0.0)),
+    "auto-no-anneal": Design(pace=Pace(anneal_over=0.0)),
 }
 METHODS = {
     "auto": auto(nmlr.auto),

@@ -11,7 +11,7 @@ from tabulate import tabulate
 from benchmarks import summary, tables
 from benchmarks.workloads import MAIN
 
-_COLUMNS = 7
+_COLUMNS = 6
 # Colour and line width.
 STYLES = {
     "auto": ("C3", 2.6),

@@ -1,6 +1,5 @@
 """A running average of the model, and how far the params stray from it."""
 
-import math
 from typing import Any
 
 import jax
@@ -63,8 +62,8 @@ def spread(average: Average | None, params: optax.Params) -> jax.Array:
 
 
 def _usual_size(leaf: jax.Array) -> float:
-    """The squared norm that He's initialisation gives a square matrix with as many elements."""
-    return 2 * math.sqrt(leaf.size) if leaf.ndim > 1 else 0.0
+    """As a squared norm."""
+    return leaf.size * _trees.usual_element(leaf) ** 2 if leaf.ndim > 1 else 0.0
 
 
 def _products(param: Any, mean: jax.Array) -> list[jax.Array]:

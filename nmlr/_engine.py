@@ -18,8 +18,18 @@ from nmlr._average import emptied, spread, with_sample
 from nmlr._devices import when
 from nmlr._options import Options
 from nmlr._pacing import Average, Pacing
+from nmlr._probes import momentum_flags, warmup_end
 from nmlr._rule import REVERT, Rule
-from nmlr._state import REVERT_FAILED, ControllerState, Model, PackedLedger, flagged
+from nmlr._state import (
+    INNER_PROMPT,
+    REVERT_FAILED,
+    ControllerState,
+    Model,
+    PackedLedger,
+    flagged,
+    has,
+)
+from nmlr._tempering import tempered
 
 S = TypeVar("S")
 
@@ -55,6 +65,8 @@ class Engine:
         model = (params, options.model_state)
         inner_state = self.inner.init(params)
         ledger = _judge.open_ledger(pacing.first_scale if pacing else 1.0)
+        if pacing and pacing.heeds_momentum and not self.last_link:
+            ledger = ledger._replace(flags=momentum_flags(self.inner, params))
         detect_warmup = options.warmup is None
         return ControllerState(
             num_updates=jnp.int32(0),
@@ -63,9 +75,7 @@ class Engine:
             inner_state=inner_state,
             live_model_state=_trees.copy(options.model_state),
             snapshot=_snapshot.stored(options, _snapshot.contents(options, model, inner_state)),
-            warmup_end=_inner.warmup_end(self.inner, inner_state, params)
-            if detect_warmup
-            else None,
+            warmup_end=warmup_end(self.inner, inner_state, params) if detect_warmup else None,
             average=Average(jnp.int32(0), _trees.copy(model))
             if pacing and pacing.sampling
             else None,
@@ -121,24 +131,14 @@ class Engine:
             envelope = self.pacing.envelope(state.num_updates).astype(scale.dtype)
             state, scale = state._replace(envelope=envelope), scale * envelope
         scaled = _steps.scaled(step, params, scale)
-        if push is not None:
-            scaled = _steps.pushed(scaled, params, state.average.mean_model[0], push)
-        onward = scaled, model_state
-
-        def back() -> tuple[optax.Updates, Any]:
-            target = _snapshot.restored((params, model_state), state.snapshot.best_model)
-            return _steps.way_back(step, params, target[0]), target[1]
-
-        if evaluate is None:
-            chosen = onward
-        elif self.options.offload:
-            chosen = when(reverting, back, onward)
-        else:  # A `where` fuses with the inner update; a branch here would break that.
-            chosen = _trees.select(reverting, back(), onward)
+        if self.pacing and self.pacing.tempering:
+            scaled = tempered(self.pacing.tempering, state, scaled, params, updates)
+        if evaluate is not None:
+            scaled, model_state = self._onward_or_back(scaled, (params, model_state), state, push)
         altered = reverting | (scale != 1) | (push is not None)
         inner_state = _inner.without_cached_gradient(inner_state, altered)
-        state = state._replace(inner_state=inner_state, live_model_state=chosen[1])
-        return _steps.guarded(chosen[0], params, reverting), state
+        state = state._replace(inner_state=inner_state, live_model_state=model_state)
+        return _steps.guarded(scaled, params, reverting), state
 
     def check(
         self, params: optax.Params, state: S, value: Any, *, descent: Any = None
@@ -173,6 +173,31 @@ class Engine:
         own = own._replace(live_model_state=model_state)
         return params, _trees.replace(state, ControllerState, lambda _: _trees.like(boxed, own))
 
+    def _onward_or_back(
+        self, updates: optax.Updates, model: Model, state: ControllerState, push: jax.Array | None
+    ) -> tuple[optax.Updates, Any]:
+        """The updates and the model state: pushed on, or in a revert leading to the best."""
+        params, model_state = model
+        reverting = state.ledger.unpacked().revert_steps_left > 0
+        best = functools.partial(_snapshot.restored, model, state.snapshot.best_model)
+
+        def back() -> tuple[optax.Updates, Any]:
+            best_params, best_model_state = best()
+            return _steps.way_back(updates, params, best_params), best_model_state
+
+        if push is not None:
+            mean = state.average.mean_model[0]
+            if not self.options.offload:
+                # The way back as a push: with two selects, a CPU reads the average at every step.
+                anchor, kept = _trees.select(reverting, best(), (mean, model_state))
+                multiple = jnp.where(reverting, -1, push)
+                return _steps.pushed(updates, params, anchor, multiple, reverting), kept
+            updates = _steps.pushed(updates, params, mean, push, False)
+        if self.options.offload:
+            return when(reverting, back, (updates, model_state))
+        # A `where` fuses with the inner update; a branch here would break that.
+        return _trees.select(reverting, back(), (updates, model_state))
+
     def _is_due(self, state: ControllerState) -> jax.Array:
         assert self.pacing is not None
         first = state.ledger.unpacked().num_checks == 0
@@ -184,8 +209,9 @@ class Engine:
         """Also returns this step's push, if the rule keeps an average."""
         if self.pacing is None or self.pacing.sampling is None:
             return state, None
-        sampling = self.pacing.sampling(state.num_updates)
-        settled = state.ledger.unpacked().revert_steps_left == 0
+        ledger = state.ledger.unpacked()
+        sampling = self.pacing.sampling(state.num_updates, has(ledger, INNER_PROMPT))
+        settled = ledger.revert_steps_left == 0
         due = self._is_due(state) | (sampling.due & settled)
         model = (params, state.live_model_state)
         sample = functools.partial(with_sample, state.average, model, sampling.weight)

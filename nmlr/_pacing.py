@@ -1,4 +1,4 @@
-"""When in-step checks happen, and what they judge."""
+"""When in-step checks happen, what they judge, and how the steps between them are shaped."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nmlr._state import Model
+from nmlr._tempering import Tempering
 
 
 class Average(NamedTuple):
@@ -34,15 +35,20 @@ class Pacing(NamedTuple):
 
     Attributes:
       due: Whether this call checks; it is also given the rule's state.
-      sampling: With it, checks judge a running average and not the params themselves.
+      sampling: With it, checks judge a running average and not the params themselves. It is
+        also told whether the inner optimizer is known to have no momentum.
+      tempering: See `Tempering`.
       envelope: A factor on the scale.
       first_scale: The scale before the first check.
+      heeds_momentum: Whether `init` finds out if the inner optimizer has any.
     """
 
     due: Callable[[jax.Array, Any], jax.Array]
-    sampling: Callable[[jax.Array], Sampling] | None = None
+    sampling: Callable[[jax.Array, jax.Array], Sampling] | None = None
+    tempering: Tempering | None = None
     envelope: Callable[[jax.Array], jax.Array] | None = None
     first_scale: float = 1.0
+    heeds_momentum: bool = False
 
 
 def regular(every: int) -> Pacing:

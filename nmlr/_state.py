@@ -14,6 +14,7 @@ Model = tuple[optax.Params, Any]  # The params and the model state.
 
 # Bits of `Ledger.flags`.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
+INNER_LAGS, INNER_PROMPT = 16, 32  # Set by `init`, for a rule that tempers the steps.
 
 
 class Ledger(NamedTuple):

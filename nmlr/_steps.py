@@ -13,7 +13,7 @@ from nmlr import _reductions, _trees
 REVERT_STEPS = 2
 
 
-def _map_trained(change: Callable[..., jax.Array], updates: optax.Updates, *params: Any) -> Any:
+def map_trained(change: Callable[..., jax.Array], updates: optax.Updates, *params: Any) -> Any:
     def change_leaf(update: Any, *leaves: Any) -> Any:
         trained = update is not None and _trees.is_inexact(leaves[0])
         return change(update, *leaves) if trained else update
@@ -28,26 +28,30 @@ def scaled(updates: optax.Updates, params: optax.Params, scale: jax.Array) -> op
         update = _trees.widened(update)
         return (update * scale.astype(update.dtype)).astype(jax.typeof(param).dtype)
 
-    return _map_trained(scale_leaf, updates, params)
+    return map_trained(scale_leaf, updates, params)
 
 
 def pushed(
-    updates: optax.Updates, params: optax.Params, mean: optax.Params, push: jax.Array
+    updates: optax.Updates, params: optax.Params, anchor: optax.Params, push: jax.Array, alone: Any
 ) -> optax.Updates:
-    """`updates + push * (params - mean)`, but a zero update stays: it may freeze or prune."""
+    """`updates + push * (params - anchor)`, but a zero update stays: it may freeze or prune.
+
+    If `alone`, the updates count for nothing, and so a push of -1 leads to the anchor.
+    """
 
     def push_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
         lead = _trees.widened(param) - _trees.widened(behind)
-        further = update + (lead * push.astype(lead.dtype)).astype(update.dtype)
-        # On most steps there is no push, and a select spares them the read of `mean`.
-        return jnp.where(push > 0, jnp.where(update == 0, update, further), update)
+        multiple = jnp.where((update != 0) | alone, push.astype(lead.dtype), 0)
+        further = jnp.where(alone, 0, update) + (multiple * lead).astype(update.dtype)
+        # On most steps there is no push, and a select spares them the read of `anchor`.
+        return jnp.where(push != 0, further, update)
 
-    return _map_trained(push_leaf, updates, params, mean)
+    return map_trained(push_leaf, updates, params, anchor)
 
 
 def way_back(updates: optax.Updates, params: optax.Params, best: optax.Params) -> optax.Updates:
     """In the place of `updates`, those that lead to `best`."""
-    return _map_trained(lambda _, now, then: then - now, updates, params, best)
+    return map_trained(lambda _, now, then: then - now, updates, params, best)
 
 
 def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) -> optax.Updates:
@@ -61,7 +65,7 @@ def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) 
         limit = jnp.where(reverting, largest, largest / 2)
         return jnp.where(abs(_trees.widened(param) + _trees.widened(update)) <= limit, update, 0)
 
-    return _map_trained(guard_leaf, updates, params)
+    return map_trained(guard_leaf, updates, params)
 
 
 def descent(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
@@ -70,4 +74,4 @@ def descent(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
     def product(update: jax.Array, grad: jax.Array) -> jax.Array:
         return _reductions.total((_trees.widened(update) * _trees.widened(grad)).real).astype(float)
 
-    return -jnp.asarray(sum(jax.tree.leaves(_map_trained(product, updates, grads))))
+    return -jnp.asarray(sum(jax.tree.leaves(map_trained(product, updates, grads))))

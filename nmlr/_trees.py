@@ -24,6 +24,11 @@ def widened(leaf: Any) -> jax.Array:
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
 
 
+def usual_element(matrix: jax.Array) -> float:
+    """The size that He's initialisation gives the elements of a square matrix with as many."""
+    return (2 / max(1, matrix.size) ** 0.5) ** 0.5
+
+
 def copy(tree: Any) -> Any:
     """A copy that shares no buffer with `tree` and has no weak types."""
 

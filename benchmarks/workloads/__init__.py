@@ -40,6 +40,9 @@ MAIN = {
     "fine-tuning": Entry(vision.fine_tuning, -2.5),
     "lstm": Entry(language.lstm, -1.5, "bits per character"),
     "two-towers": Entry(continuous.two_towers, -1, "nats a match"),
+    "n-grams": Entry(language.n_grams, 0.5, "bits per character"),
+    "deep": Entry(phones.deep, -2, "frame error, %"),
+    "counts": Entry(continuous.counts, -1.5, "deviance"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(

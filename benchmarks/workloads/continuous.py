@@ -206,3 +206,23 @@ def two_towers(setup: Setup) -> Workload:
     return _scored_by_loss(
         splits, init, loss, optimizer="momentum", batch_size=16, steps=steps, watched=256
     )
+
+
+def counts(setup: Setup) -> Workload:
+    """Poisson regression, scored in deviance. The exponential link makes gradients heavy-tailed."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100_000, 12)).astype(np.float32)
+    log_mean = 1.5 + np.tanh(x @ rng.normal(size=(12, 6)) / 2) @ rng.normal(size=6) / 1.5
+    y = rng.poisson(np.exp(log_mean)).astype(np.float32)
+    module = MLP((*setup.pick((8,), (64, 64), (512, 512)), 1), nn.silu)
+
+    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
+        log_rate, seen = jnp.asarray(module.apply({"params": params}, batch[0]))[:, 0], batch[1]
+        half = jnp.exp(log_rate) - seen * (1 + log_rate) + jax.scipy.special.xlogy(seen, seen)
+        return 2 * half.mean(), None
+
+    splits: list[Batch] = [(x[part], y[part]) for part in _PARTS]
+    init, steps = initializer(module, x[:1]), setup.pick(80, 800, 40_000)
+    return _scored_by_loss(
+        splits, init, loss, optimizer="momentum", batch_size=256, steps=steps, watched=1024
+    )

@@ -39,6 +39,21 @@ class Recurrent(nn.Module):
         return nn.Dense(text.VOCABULARY)(nn.RNN(self.cell(self.width))(x))
 
 
+class NGrams(nn.Module):
+    """Adds the embeddings of the last one, two and three characters, hashed into one table."""
+
+    rows: int
+    width: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, training: bool = False) -> jax.Array:
+        table, grams = nn.Embed(self.rows, self.width), [tokens.astype(jnp.int32)]
+        for _ in range(2):
+            earlier = jnp.pad(grams[-1] + 1, ((0, 0), (1, 0)))[:, :-1]
+            grams.append(earlier * text.VOCABULARY + grams[0])
+        return nn.Dense(text.VOCABULARY)(table(jnp.stack(grams) % self.rows).sum(0))
+
+
 def _language_model(setup: Setup, module: nn.Module, length: int, **settings: Any) -> Workload:
     windows = text.load(setup.data, length + 1)
     splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
@@ -67,3 +82,10 @@ def lstm(setup: Setup) -> Workload:
     width, length, steps = setup.pick((8, 8, 80), (64, 32, 400), (512, 128, 400))
     module = Recurrent(width, nn.OptimizedLSTMCell)
     return _language_model(setup, module, length, optimizer="adam", steps=steps, watched=48)
+
+
+def n_grams(setup: Setup) -> Workload:
+    rows, width, steps = setup.pick((257, 8, 80), (4099, 16, 2000), (65_537, 64, 40_000))
+    return _language_model(
+        setup, NGrams(rows, width), 16, optimizer="sgd", steps=steps, watched=192
+    )

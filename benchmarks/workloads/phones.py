@@ -147,3 +147,10 @@ def long_run(setup: Setup) -> Workload:
     return classifier(
         module, splits, optimizer="momentum", batch_size=32, steps=steps, watched=4096
     )
+
+
+def deep(setup: Setup) -> Workload:
+    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    module = MLP((*setup.pick((16,) * 2, (48,) * 8, (512,) * 12), classes))
+    steps = setup.pick(80, 1200, 40_000)
+    return classifier(module, splits, optimizer="adam", batch_size=128, steps=steps, watched=768)

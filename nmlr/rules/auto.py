@@ -28,7 +28,6 @@ _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
 class Design:
     """The ingredients, which the benchmarks remove in turn. Times are shares of the budget."""
 
-    first_scale: float = 1 / 512
     search_until: float = 0.3
     search_spread: float = 0.08
     track_until: float = 0.5
@@ -37,8 +36,7 @@ class Design:
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
     excuse_breakouts: bool = True
     undo_straying: bool = True
-    push: float = 0.75
-    anneal_over: float = 0.5
+    pace: auto_pacing.Pace = dataclasses.field(default_factory=auto_pacing.Pace)
 
 
 class AutoState(NamedTuple):
@@ -63,6 +61,8 @@ def auto(
     It starts far below the inner rate, and climbs until the params stray too far from their
     running average, or the held-out value suffers. It steers the rate to hold that distance, then
     anneals to zero. Checks judge the average, and the params are pushed on along its trend.
+    Single elements of an update are shortened if they are long for their weight, and at first if
+    momentum carries them uphill.
 
     Args:
       inner: The optimizer to wrap, with a constant rate; or None to be the last link of a chain.
@@ -99,8 +99,7 @@ def designed(
         _validate.integer("total_steps", total_steps, 2)
     parsed = _options.parse({**options, "warmup": 0})
     rule = _rule(design, total_steps, parsed.model_state is not None)
-    pacing = auto_pacing.pacing(total_steps, design.first_scale, design.push, design.anneal_over)
-    return build(inner, rule, parsed, pacing)
+    return build(inner, rule, parsed, auto_pacing.pacing(total_steps, design.pace))
 
 
 def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rule:

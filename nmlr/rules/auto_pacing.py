@@ -1,15 +1,18 @@
-"""What `auto` does by the step count alone: when it checks, averages, pushes and anneals."""
+"""What `auto` does by the step count alone: when it checks, averages, damps, pushes, anneals."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nmlr._pacing import Pacing, Sampling
+from nmlr._tempering import Tempering
 
 _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
-_PUSH_WARMUP = 800  # Steps. A push over a short horizon resonates with the inner momentum.
+# Steps in which the push takes over from the inner momentum; over a short horizon, they resonate.
+_HANDOVER = 800
+_LEAK = 0.2  # With none, weights that have far to go or are seldom seen would be held back.
 
 
 def horizon(total_steps: int | None, step: jax.Array) -> jax.Array:
@@ -17,7 +20,19 @@ def horizon(total_steps: int | None, step: jax.Array) -> jax.Array:
     return jnp.maximum(max(2, _search_interval(total_steps) / 2), _HORIZON * step.astype(float))
 
 
-def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over: float) -> Pacing:
+class Pace(NamedTuple):
+    """The ingredients, which the benchmarks remove in turn."""
+
+    first_scale: float = 1 / 512
+    push: float = 0.75
+    prompt_warmup: int = 50  # The push's shortest, in steps, if the inner has no momentum.
+    # The longest budget with caution. Longer runs gain little, and it reads the gradients again.
+    cautious_within: int = 4 * _HANDOVER
+    limit: float = 0.03
+    anneal_over: float = 0.5  # A share of the budget.
+
+
+def pacing(total_steps: int | None, pace: Pace) -> Pacing:
     short = _search_interval(total_steps)
 
     def due(step: jax.Array, rule_state: Any) -> jax.Array:
@@ -29,23 +44,33 @@ def pacing(total_steps: int | None, first_scale: float, push: float, anneal_over
         settled = jnp.where(step > total_steps // 2, step % (2 * long), step % long)
         return (jnp.where(rule_state.searching, step % short, settled) == 0) | (step == total_steps)
 
-    def sampling(step: jax.Array) -> Sampling:
+    def sampling(step: jax.Array, prompt: jax.Array) -> Sampling:
         steps = horizon(total_steps, step)
         stride = _power_of_two_below(steps / 4)
         weight = stride.astype(float) / steps
-        warmed = jnp.minimum(1, step.astype(float) / max(_PUSH_WARMUP, (total_steps or 0) / 2))
+        half = _HANDOVER if total_steps is None else total_steps / 2
+        warmup = jnp.where(prompt, max(pace.prompt_warmup, half), max(_HANDOVER, half))
+        warmed = jnp.minimum(1, step.astype(float) / warmup)
         # The lead is taken after the sample, which has closed a share `weight` of it.
-        multiple = push * warmed * weight / (1 - weight)
+        multiple = pace.push * warmed * weight / (1 - weight)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
         return Sampling(step & (stride - 1) == 0, weight, multiple)
 
+    def uphill(step: jax.Array) -> jax.Array:
+        # It fades, since in the noise of a long run one gradient cannot tell which way is up.
+        return jnp.minimum(1, step.astype(float) / _HANDOVER) ** 2
+
     def envelope(step: jax.Array) -> jax.Array:
         assert total_steps is not None
         left = (total_steps - (step - 1)).astype(jnp.float32)
-        return jnp.clip(left / (anneal_over * total_steps), 0, 1)
+        return jnp.clip(left / (pace.anneal_over * total_steps), 0, 1)
 
-    return Pacing(due, sampling, envelope if total_steps and anneal_over else None, first_scale)
+    budget = total_steps or math.inf
+    tempering = Tempering(uphill if budget <= pace.cautious_within else None, pace.limit, _LEAK)
+    annealing = envelope if total_steps and pace.anneal_over else None
+    heeds_momentum = budget <= max(pace.cautious_within, 2 * _HANDOVER)
+    return Pacing(due, sampling, tempering, annealing, pace.first_scale, heeds_momentum)
 
 
 def _search_interval(total_steps: int | None) -> int:

@@ -143,12 +143,12 @@ def test_the_size_of_the_params_does_not_hold_back_a_long_way(optimizer, origin,
 
 
 def test_the_push_follows_the_trend_and_ends_with_the_budget():
-    tx = nmlr.auto(optax.sgd(1e-6), total_steps=2000, heldout_fn=lambda w: w)
+    tx = nmlr.auto(optax.sgd(1e-9), total_steps=2000, heldout_fn=lambda w: w)
 
     def step(carry, _):
         w, state = carry
         updates, state = tx.update(jnp.float32(1), state, w)
-        return (w + updates, state), (updates, -1e-6 * nmlr.info(state).scale)
+        return (w + updates, state), (updates, -1e-9 * nmlr.info(state).scale)
 
     w = jnp.float32(0)
     _, (updates, scaled) = jax.lax.scan(step, (w, tx.init(w)), length=2100)
@@ -243,12 +243,12 @@ def test_the_budget_ends_on_a_check_and_later_steps_move_nothing(total_steps):
 
 def test_a_check_judges_the_running_average():
     tx = nmlr.auto(optax.sgd(512.0), total_steps=400, heldout_fn=lambda w: w)
-    params, state = jnp.float32(10), tx.init(jnp.float32(10))
+    params, state = jnp.float32(100), tx.init(jnp.float32(100))
     for _ in range(4):
         updates, state = tx.update(jnp.float32(1), state, params)
         params += updates
     assert nmlr.info(state).value == nmlr.best_params(state)
-    assert nmlr.best_params(state) == pytest.approx(10 / 8 + 9 / 8 + 8 / 4 + 7 / 2, abs=0.01)
+    assert nmlr.best_params(state) == pytest.approx(100 / 8 + 99 / 8 + 98 / 4 + 97 / 2, abs=0.01)
 
 
 def test_without_a_budget_it_anneals_when_progress_stalls():

@@ -31,11 +31,16 @@ def stepping(tx):
 
 PLAIN = scripted(optax.sgd(1.0))
 PLAIN_STEP = stepping(PLAIN)
+AUTO = nmlr.auto(optax.sgd(512.0), total_steps=400, heldout_fn=lambda _, value: value)
+AUTO_STEP = stepping(AUTO)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("tx", "step"), [(PLAIN, PLAIN_STEP), (AUTO, AUTO_STEP)], ids=["plain", "auto"]
+)
 @given(seed=st.integers(0, 2**32 - 1))
-def test_params_return_bit_for_bit_from_any_distance(dtype, seed):
+def test_params_return_bit_for_bit_from_any_distance(tx, step, dtype, seed):
     rng, limits = np.random.default_rng(seed), jnp.finfo(dtype)
 
     def anywhere(top):
@@ -43,12 +48,12 @@ def test_params_return_bit_for_bit_from_any_distance(dtype, seed):
         return jnp.asarray(rng.choice([-1, 1], 20_000) * 2**exponents, dtype)
 
     best = anywhere(float(limits.max) / 2)
-    params, state = best, PLAIN.init(best)
+    params, state = best, tx.init(best)
     for value in (1.0, 0.0, 0.0, 2.0, 0.0):
-        params, state = PLAIN_STEP(params, state, anywhere(float(limits.max)), value)
+        params, state = step(params, state, anywhere(float(limits.max)), value)
         assert jnp.isfinite(params).all()
     np.testing.assert_array_equal(params, best)
-    assert not nmlr.info(PLAIN_STEP(params, state, best)[1]).revert_failed
+    assert not nmlr.info(step(params, state, best)[1]).revert_failed
 
 
 @both_paths

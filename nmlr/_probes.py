@@ -1,0 +1,82 @@
+"""What the inner optimizer does, read from its updates to one-element stand-ins for the params.
+
+Optimizers are closures, so there is nothing else to ask.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from nmlr import _inner, _trees
+from nmlr._state import INNER_LAGS, INNER_PROMPT
+
+
+def warmup_end(
+    inner: optax.GradientTransformationExtraArgs, state: optax.OptState, params: optax.Params
+) -> jax.Array | None:
+    """The schedule step at which the rate peaks, to within 4%; or None without a schedule."""
+    if not _inner.has_schedule(state):
+        return None
+    zeros = _stand_ins(params)
+    ones = jax.tree.map(jnp.ones_like, zeros)
+
+    def update_size(step: jax.Array) -> jax.Array:
+        def advance(carry: Any) -> Any:
+            updates, probe = inner.update(ones, carry[1], zeros)
+            return jnp.sum(jnp.abs(ravel_pytree(updates)[0])).astype(jnp.float32), probe
+
+        def unfinished(carry: Any) -> jax.Array:
+            # `MultiSteps` emits zeros until it has accumulated a batch.
+            waiting = [each.mini_step > 0 for each in _trees.find(carry[1], optax.MultiStepsState)]
+            return jnp.any(jnp.array([carry[0] < 0, *waiting]))
+
+        start = jnp.float32(-1), _inner.at_schedule_step(inner.init(zeros), step)
+        return jax.lax.while_loop(unfinished, advance, start)[0]
+
+    def first_peak() -> jax.Array:
+        steps = jnp.array([0, *sorted({round(2 ** (i / 16)) for i in range(16 * 22)})], jnp.int32)
+        sizes = jax.lax.map(update_size, steps)
+        stops_rising = (sizes >= 0.9 * sizes.max()) & (sizes >= jnp.append(sizes[1:], sizes[-1]))
+        return steps[jnp.argmax(stops_rising)]
+
+    return _or_zero(jax.jit(first_peak))
+
+
+def momentum_flags(inner: optax.GradientTransformationExtraArgs, params: optax.Params) -> jax.Array:
+    """`INNER_LAGS` for descent with momentum, `INNER_PROMPT` for descent without, else 0.
+
+    So it is 0 for ascent, accumulation and added noise, and for collectives: there the gradients
+    that `update` is given are private or differ between replicas, and must not shape the step.
+    """
+    zeros = _stand_ins(params)
+
+    def respond(state: optax.OptState, gradient: jax.Array) -> tuple[optax.OptState, jax.Array]:
+        updates, state = inner.update(optax.tree.full_like(zeros, gradient), state, zeros)
+        return state, ravel_pytree(updates)[0]
+
+    @jax.jit
+    def classify() -> jax.Array:
+        # Two zeros first, since a warm-up hides noise from the first step.
+        _, responses = jax.lax.scan(respond, inner.init(zeros), jnp.float32([0, 0, 1, 1, 0]))
+        still = (responses == 0).all(1)
+        falls = (responses <= 0).all(1) & ~still
+        kind = jnp.where(falls[4], INNER_LAGS, jnp.where(still[4], INNER_PROMPT, 0))
+        return jnp.where(still[:2].all() & falls[2:4].all(), kind, 0).astype(jnp.int32)
+
+    return _or_zero(lambda: jnp.int32(0) if classify.trace().jaxpr.effects else classify())
+
+
+def _stand_ins(params: optax.Params) -> optax.Params:
+    return jax.tree.map(lambda leaf: jnp.zeros((1,) * len(jnp.shape(leaf)), jnp.float32), params)
+
+
+def _or_zero(probe: Callable[[], jax.Array]) -> jax.Array:
+    # An optimizer may need keywords, real shapes or a mapped axis. Real faults show in `update`.
+    with contextlib.suppress(Exception):
+        return probe()
+    return jnp.int32(0)

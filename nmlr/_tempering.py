@@ -1,0 +1,75 @@
+"""Shortens the elements of an update that would do harm."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nmlr import _steps, _trees
+from nmlr._state import INNER_LAGS, ControllerState, has
+
+
+class Tempering(NamedTuple):
+    """What becomes of single elements of the scaled updates.
+
+    Attributes:
+      uphill: From the count of `update` calls, a factor on those that momentum carries uphill.
+      limit: The share of its size by which an element may move freely.
+      leak: The share that it keeps of any more.
+    """
+
+    uphill: Callable[[jax.Array], jax.Array] | None
+    limit: float
+    leak: float
+
+
+def tempered(
+    tempering: Tempering,
+    state: ControllerState,
+    updates: optax.Updates,
+    params: optax.Params,
+    grads: optax.Updates,
+) -> optax.Updates:
+    uphill, limit, leak = tempering
+    if uphill is not None:
+        factor = jnp.where(has(state.ledger.unpacked(), INNER_LAGS), uphill(state.num_updates), 1)
+        updates = _cautious(updates, params, grads, factor)
+    # The limit anneals too, or the longest steps would not.
+    annealed = limit if state.envelope is None else limit * state.envelope
+    return _limited(updates, params, annealed, leak)
+
+
+def _cautious(
+    updates: optax.Updates, params: optax.Params, grads: optax.Updates, factor: jax.Array
+) -> optax.Updates:
+    """`updates`, with `factor` on the elements that lead up the gradient."""
+    if _trees.shapes(grads) != _trees.shapes(updates):  # One gradient for each example, say.
+        return updates
+
+    def damp_leaf(update: jax.Array, _: jax.Array, grad: jax.Array) -> jax.Array:
+        uphill = (_trees.widened(update) * _trees.widened(grad).conj()).real > 0
+        return jnp.where(uphill, update * factor.astype(update.dtype), update)
+
+    return _steps.map_trained(damp_leaf, updates, params, _trees.like(updates, grads))
+
+
+def _limited(
+    updates: optax.Updates, params: optax.Params, limit: Any, leak: float
+) -> optax.Updates:
+    """`updates`, less most of what would move a real element by more than `limit` of its size."""
+
+    def limit_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
+        if jnp.iscomplexobj(update):
+            return update
+        wide = _trees.widened(update)
+        usual = _trees.usual_element(update) if update.ndim > 1 else 1
+        size = jnp.maximum(abs(_trees.widened(param)), usual)
+        room = size * jnp.asarray((1 - leak) * limit, wide.dtype)
+        low, high = leak * wide - room, leak * wide + room
+        # `clip` takes three times the instructions on a CPU, for its care with NaN.
+        below = jnp.where(wide > high, high, wide)
+        return jnp.where(below < low, low, below).astype(update.dtype)
+
+    return _steps.map_trained(limit_leaf, updates, params)
