@@ -19,7 +19,7 @@ from nmlr._state import INNER_LAGS, INNER_PROMPT
 def warmup_end(
     inner: optax.GradientTransformationExtraArgs, state: optax.OptState, params: optax.Params
 ) -> jax.Array | None:
-    """The schedule step at which the rate peaks, to within 4%; or None without a schedule."""
+    """The step at which the rate peaks, on a grid 4% apart; or None without a schedule."""
     if not _inner.has_schedule(state):
         return None
     zeros = _stand_ins(params)
