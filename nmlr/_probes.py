@@ -1,6 +1,7 @@
 """What the inner optimizer does, read from its updates to one-element stand-ins for the params.
 
-Optimizers are closures, so there is nothing else to ask.
+Optimizers are closures, so there is nothing else to ask. XLA merges the stand-ins of one rank, and
+so compiles a few kernels instead of some for each leaf, unless they pass into or around a loop.
 """
 
 import contextlib
@@ -22,21 +23,22 @@ def warmup_end(
     """The step at which the rate peaks, on a grid 4% apart; or None without a schedule."""
     if not _inner.has_schedule(state):
         return None
-    zeros = _stand_ins(params)
-    ones = jax.tree.map(jnp.ones_like, zeros)
 
     def update_size(step: jax.Array) -> jax.Array:
+        zeros = _stand_ins(params)
+
         def advance(carry: Any) -> Any:
-            updates, probe = inner.update(ones, carry[1], zeros)
+            updates, probe = inner.update(optax.tree.ones_like(zeros), carry[1], zeros)
             return jnp.sum(jnp.abs(ravel_pytree(updates)[0])).astype(jnp.float32), probe
 
         def unfinished(carry: Any) -> jax.Array:
-            # `MultiSteps` emits zeros until it has accumulated a batch.
             waiting = [each.mini_step > 0 for each in _trees.find(carry[1], optax.MultiStepsState)]
             return jnp.any(jnp.array([carry[0] < 0, *waiting]))
 
         start = jnp.float32(-1), _inner.at_schedule_step(inner.init(zeros), step)
-        return jax.lax.while_loop(unfinished, advance, start)[0]
+        if _trees.find(state, optax.MultiStepsState):  # It emits zeros until it has a whole batch.
+            return jax.lax.while_loop(unfinished, advance, start)[0]
+        return advance(start)[0]
 
     def first_peak() -> jax.Array:
         steps = jnp.array([0, *sorted({round(2 ** (i / 16)) for i in range(16 * 22)})], jnp.int32)
@@ -53,16 +55,21 @@ def momentum_flags(inner: optax.GradientTransformationExtraArgs, params: optax.P
     So it is 0 for ascent, accumulation and added noise, and for collectives: there the gradients
     that `update` is given are private or differ between replicas, and must not shape the step.
     """
-    zeros = _stand_ins(params)
 
-    def respond(state: optax.OptState, gradient: jax.Array) -> tuple[optax.OptState, jax.Array]:
-        updates, state = inner.update(optax.tree.full_like(zeros, gradient), state, zeros)
+    @jax.jit
+    def respond(state: optax.OptState, grads: Any, zeros: Any) -> tuple[optax.OptState, jax.Array]:
+        updates, state = inner.update(grads, state, zeros)
         return state, ravel_pytree(updates)[0]
 
     @jax.jit
     def classify() -> jax.Array:
+        zeros = _stand_ins(params)
+        ones, state, rows = optax.tree.ones_like(zeros), inner.init(zeros), []
         # Two zeros first, since a warm-up hides noise from the first step.
-        _, responses = jax.lax.scan(respond, inner.init(zeros), jnp.float32([0, 0, 1, 1, 0]))
+        for grads in zeros, zeros, ones, ones, zeros:
+            state, response = respond(state, grads, zeros)
+            rows.append(response)
+        responses = jnp.stack(rows)
         still = (responses == 0).all(1)
         falls = (responses <= 0).all(1) & ~still
         kind = jnp.where(falls[4], INNER_LAGS, jnp.where(still[4], INNER_PROMPT, 0))
