@@ -10,6 +10,7 @@ import jax
 import optax
 
 import nmlr
+from nmlr._spread import Corrections
 from nmlr.rules.auto import Design, designed
 from nmlr.rules.auto_pacing import Pace
 
@@ -134,13 +135,17 @@ def _untuned_schedule_free(factory: Callable[..., optax.GradientTransformation])
 ABLATIONS = {
     "auto-no-search": Design(search_until=0.0, pace=Pace(first_scale=1.0)),
     "auto-no-spread": Design(heed_spread=False),
+    "auto-no-least-size": Design(corrections=Corrections(least_size=0.0)),
+    "auto-no-sluggish": Design(corrections=Corrections(sluggish=0.0)),
+    "auto-no-radial": Design(corrections=Corrections(straight=math.inf)),
     "auto-no-short-horizon": Design(straight_steps=0.0),
     "auto-no-breakout": Design(excuse_breakouts=False),
     "auto-no-undoing": Design(undo_straying=False),
     "auto-no-tracking": Design(track_until=0.0),
-    "auto-no-caution": Design(pace=Pace(cautious_within=0)),
+    "auto-no-caution": Design(pace=Pace(caution=False)),
     "auto-no-limit": Design(pace=Pace(limit=math.inf)),
     "auto-no-push": Design(pace=Pace(push=0.0)),
+    "auto-no-early-push": Design(pace=Pace(prompt_warmup=800)),
     "auto-no-anneal": Design(pace=Pace(anneal_over=0.0)),
 }
 METHODS = {

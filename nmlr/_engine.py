@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import optax
 
 from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees, _validate
-from nmlr._average import emptied, spread, with_sample
+from nmlr._average import with_sample
 from nmlr._devices import when
 from nmlr._options import Options
 from nmlr._pacing import Average, Pacing
 from nmlr._probes import momentum_flags, warmup_end
 from nmlr._rule import REVERT, Rule
+from nmlr._spread import spread
 from nmlr._state import (
     INNER_PROMPT,
     REVERT_FAILED,
@@ -65,7 +66,7 @@ class Engine:
         model = (params, options.model_state)
         inner_state = self.inner.init(params)
         ledger = _judge.open_ledger(pacing.first_scale if pacing else 1.0)
-        if pacing and pacing.heeds_momentum and not self.last_link:
+        if pacing and pacing.heeds_momentum:
             ledger = ledger._replace(flags=momentum_flags(self.inner, params))
         detect_warmup = options.warmup is None
         return ControllerState(
@@ -134,7 +135,8 @@ class Engine:
         if self.pacing and self.pacing.tempering:
             scaled = tempered(self.pacing.tempering, state, scaled, params, updates)
         if evaluate is not None:
-            scaled, model_state = self._onward_or_back(scaled, (params, model_state), state, push)
+            model = params, model_state
+            scaled, model_state = self._onward_or_back(scaled, model, state, push, reverting)
         altered = reverting | (scale != 1) | (push is not None)
         inner_state = _inner.without_cached_gradient(inner_state, altered)
         state = state._replace(inner_state=inner_state, live_model_state=model_state)
@@ -174,25 +176,24 @@ class Engine:
         return params, _trees.replace(state, ControllerState, lambda _: _trees.like(boxed, own))
 
     def _onward_or_back(
-        self, updates: optax.Updates, model: Model, state: ControllerState, push: jax.Array | None
+        self,
+        updates: optax.Updates,
+        model: Model,
+        state: ControllerState,
+        push: jax.Array | None,
+        reverting: jax.Array,
     ) -> tuple[optax.Updates, Any]:
         """The updates and the model state: pushed on, or in a revert leading to the best."""
         params, model_state = model
-        reverting = state.ledger.unpacked().revert_steps_left > 0
-        best = functools.partial(_snapshot.restored, model, state.snapshot.best_model)
+        if push is not None:  # In a revert the average is the best model, so one anchor serves.
+            mean, kept = state.average.mean_model
+            kept = _trees.select(reverting, _snapshot.restored(model_state, kept), model_state)
+            return _steps.redirected(updates, params, mean, push, reverting), kept
 
         def back() -> tuple[optax.Updates, Any]:
-            best_params, best_model_state = best()
-            return _steps.way_back(updates, params, best_params), best_model_state
+            best, kept = _snapshot.restored(model, state.snapshot.best_model)
+            return _steps.redirected(updates, params, best, push=0, reverting=True), kept
 
-        if push is not None:
-            mean = state.average.mean_model[0]
-            if not self.options.offload:
-                # The way back as a push: with two selects, a CPU reads the average at every step.
-                anchor, kept = _trees.select(reverting, best(), (mean, model_state))
-                multiple = jnp.where(reverting, -1, push)
-                return _steps.pushed(updates, params, anchor, multiple, reverting), kept
-            updates = _steps.pushed(updates, params, mean, push, False)
         if self.options.offload:
             return when(reverting, back, (updates, model_state))
         # A `where` fuses with the inner update; a branch here would break that.
@@ -209,14 +210,18 @@ class Engine:
         """Also returns this step's push, if the rule keeps an average."""
         if self.pacing is None or self.pacing.sampling is None:
             return state, None
-        ledger = state.ledger.unpacked()
-        sampling = self.pacing.sampling(state.num_updates, has(ledger, INNER_PROMPT))
+        ledger, sampling = state.ledger.unpacked(), self.pacing.sampling
         settled = ledger.revert_steps_left == 0
-        due = self._is_due(state) | (sampling.due & settled)
+        due = self._is_due(state) | (sampling.due(state.num_updates) & settled)
         model = (params, state.live_model_state)
-        sample = functools.partial(with_sample, state.average, model, sampling.weight)
-        average = when(due, sample, state.average)
-        return state._replace(average=average), jnp.where(due, sampling.push, 0)
+
+        def sample() -> tuple[Average, jax.Array]:
+            # Worked out in the branch, or XLA would repeat the sums in each leaf's update.
+            weight, push = sampling.weights(state.num_updates, has(ledger, INNER_PROMPT))
+            return with_sample(state.average, model, weight), push.astype(ledger.rate_scale.dtype)
+
+        average, push = when(due, sample, (state.average, jnp.zeros_like(ledger.rate_scale)))
+        return state._replace(average=average), push
 
     def _check_if_due(
         self,
@@ -277,7 +282,9 @@ class Engine:
         if "descent" in self.rule.extras:
             measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
         if "spread" in self.rule.extras:
-            measured["spread"] = spread(state.average, params).astype(scale.dtype)
+            assert self.pacing is not None
+            strayed = spread(state.average.mean_model[0], params, self.pacing.corrections)
+            measured["spread"] = (strayed * (state.average.num_samples > 0)).astype(scale.dtype)
         return self.assess(state._replace(snapshot=None, average=None), model, value, measured)
 
     def _assess(
@@ -312,21 +319,27 @@ class Engine:
         return Outcome(packed, rule_state, improved | first, (improved | first) & settled)
 
     def _act(
-        self, state: ControllerState, model: Model, outcome: Outcome, restore_inner_state: jax.Array
+        self, state: ControllerState, model: Model, outcome: Outcome, landed: jax.Array
     ) -> ControllerState:
         options, live = self.options, state.inner_state
         new = _snapshot.contents(options, model, live)
         snapshot = _snapshot.saved(
             options, state.snapshot, new, outcome.save_model, outcome.save_inner_state
         )
+
+        def restore() -> tuple[optax.OptState, Average | None]:
+            inner_state = _snapshot.restored_inner_state(options, self.inner, live, snapshot)
+            if state.average is None:
+                return inner_state, None
+            best = _snapshot.restored(state.average.mean_model, snapshot.best_model)
+            return inner_state, Average(jnp.zeros_like(state.average.num_samples), best)
+
         reverting = outcome.ledger.unpacked().revert_steps_left > 0
-        restore = functools.partial(
-            _snapshot.restored_inner_state, options, self.inner, live, snapshot
-        )
+        inner_state, average = when(reverting | landed, restore, (live, state.average))
         return state._replace(
             ledger=outcome.ledger,
             rule_state=outcome.rule_state,
             snapshot=snapshot,
-            inner_state=when(restore_inner_state, restore, live),
-            average=emptied(state.average, restore_inner_state | reverting),
+            inner_state=inner_state,
+            average=average,
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from nmlr._spread import Corrections
 from nmlr._state import Model
 from nmlr._tempering import Tempering
 
@@ -17,17 +18,17 @@ class Average(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """What one call of `update` does with the running average.
+    """How the running average is kept, by the count of `update` calls.
 
     Attributes:
-      due: Whether its params join the average. Those of a check always do.
-      weight: Their least share of it.
-      push: If they join, this multiple of their lead over the average is added to the updates.
+      due: Whether this call's params join the average. Those of a check always do.
+      weights: If they join: their least share of it, and the push, which is the multiple of their
+        lead over it that is added to the updates. It is also told whether the inner optimizer is
+        known to have no momentum.
     """
 
-    due: jax.Array
-    weight: jax.Array
-    push: jax.Array
+    due: Callable[[jax.Array], jax.Array]
+    weights: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class Pacing(NamedTuple):
@@ -35,20 +36,21 @@ class Pacing(NamedTuple):
 
     Attributes:
       due: Whether this call checks; it is also given the rule's state.
-      sampling: With it, checks judge a running average and not the params themselves. It is
-        also told whether the inner optimizer is known to have no momentum.
+      sampling: With it, checks judge a running average and not the params themselves.
       tempering: See `Tempering`.
       envelope: A factor on the scale.
       first_scale: The scale before the first check.
       heeds_momentum: Whether `init` finds out if the inner optimizer has any.
+      corrections: To the spread, for a rule that asks for it.
     """
 
     due: Callable[[jax.Array, Any], jax.Array]
-    sampling: Callable[[jax.Array, jax.Array], Sampling] | None = None
+    sampling: Sampling | None = None
     tempering: Tempering | None = None
     envelope: Callable[[jax.Array], jax.Array] | None = None
     first_scale: float = 1.0
     heeds_momentum: bool = False
+    corrections: Corrections = Corrections()
 
 
 def regular(every: int) -> Pacing:

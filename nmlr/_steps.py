@@ -31,27 +31,25 @@ def scaled(updates: optax.Updates, params: optax.Params, scale: jax.Array) -> op
     return map_trained(scale_leaf, updates, params)
 
 
-def pushed(
-    updates: optax.Updates, params: optax.Params, anchor: optax.Params, push: jax.Array, alone: Any
+def redirected(
+    updates: optax.Updates, params: optax.Params, anchor: optax.Params, push: Any, reverting: Any
 ) -> optax.Updates:
-    """`updates + push * (params - anchor)`, but a zero update stays: it may freeze or prune.
+    """`anchor - params` if `reverting`, and else `updates + push * (params - anchor)`.
 
-    If `alone`, the updates count for nothing, and so a push of -1 leads to the anchor.
+    A zero update is not pushed: it may freeze or prune.
     """
+    multiple = jnp.where(reverting, -1.0, push)
+    active, onward = multiple != 0, jnp.logical_not(reverting)
 
-    def push_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
+    def redirect_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
         lead = _trees.widened(param) - _trees.widened(behind)
-        multiple = jnp.where((update != 0) | alone, push.astype(lead.dtype), 0)
-        further = jnp.where(alone, 0, update) + (multiple * lead).astype(update.dtype)
-        # On most steps there is no push, and a select spares them the read of `anchor`.
-        return jnp.where(push != 0, further, update)
+        shift = multiple.astype(lead.dtype) * jnp.where(onward & (update == 0), 0, lead)
+        further = jnp.where(onward & (update != 0), update, 0) + shift.astype(update.dtype)
+        # A CPU turns one select on a scalar into a branch, and so skips the read of `anchor` on
+        # most steps. Give it a second, and it may choose the wrong one.
+        return jnp.where(active, further, update)
 
-    return map_trained(push_leaf, updates, params, anchor)
-
-
-def way_back(updates: optax.Updates, params: optax.Params, best: optax.Params) -> optax.Updates:
-    """In the place of `updates`, those that lead to `best`."""
-    return map_trained(lambda _, now, then: then - now, updates, params, best)
+    return map_trained(redirect_leaf, updates, params, anchor)
 
 
 def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) -> optax.Updates:

@@ -10,6 +10,7 @@ import optax
 from nmlr import _options, _trees, _validate
 from nmlr._controller import Controller, build
 from nmlr._rule import Rule, Verdict, action
+from nmlr._spread import Corrections
 from nmlr.rules import auto_pacing
 from nmlr.rules.nonmonotone import Window, open_window, record, worst
 
@@ -33,6 +34,7 @@ class Design:
     track_until: float = 0.5
     track_spread: float = 0.058
     heed_spread: bool = True
+    corrections: Corrections = dataclasses.field(default_factory=Corrections)
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
     excuse_breakouts: bool = True
     undo_straying: bool = True
@@ -99,7 +101,8 @@ def designed(
         _validate.integer("total_steps", total_steps, 2)
     parsed = _options.parse({**options, "warmup": 0})
     rule = _rule(design, total_steps, parsed.model_state is not None)
-    return build(inner, rule, parsed, auto_pacing.pacing(total_steps, design.pace))
+    pacing = auto_pacing.pacing(total_steps, design.pace, last_link=inner is None)
+    return build(inner, rule, parsed, pacing._replace(corrections=design.corrections))
 
 
 def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rule:

@@ -25,14 +25,16 @@ class Pace(NamedTuple):
 
     first_scale: float = 1 / 512
     push: float = 0.75
+    # The longest budget that heeds the inner momentum. Longer ones gain little, and caution reads
+    # the gradients again.
+    heeding_within: int = 4 * _HANDOVER
     prompt_warmup: int = 50  # The push's shortest, in steps, if the inner has no momentum.
-    # The longest budget with caution. Longer runs gain little, and it reads the gradients again.
-    cautious_within: int = 4 * _HANDOVER
+    caution: bool = True
     limit: float = 0.03
     anneal_over: float = 0.5  # A share of the budget.
 
 
-def pacing(total_steps: int | None, pace: Pace) -> Pacing:
+def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
     short = _search_interval(total_steps)
 
     def due(step: jax.Array, rule_state: Any) -> jax.Array:
@@ -44,10 +46,11 @@ def pacing(total_steps: int | None, pace: Pace) -> Pacing:
         settled = jnp.where(step > total_steps // 2, step % (2 * long), step % long)
         return (jnp.where(rule_state.searching, step % short, settled) == 0) | (step == total_steps)
 
-    def sampling(step: jax.Array, prompt: jax.Array) -> Sampling:
-        steps = horizon(total_steps, step)
-        stride = _power_of_two_below(steps / 4)
-        weight = stride.astype(float) / steps
+    def stride(step: jax.Array) -> jax.Array:
+        return _power_of_two_below(horizon(total_steps, step) / 4)
+
+    def weights(step: jax.Array, prompt: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weight = stride(step).astype(float) / horizon(total_steps, step)
         half = _HANDOVER if total_steps is None else total_steps / 2
         warmup = jnp.where(prompt, max(pace.prompt_warmup, half), max(_HANDOVER, half))
         warmed = jnp.minimum(1, step.astype(float) / warmup)
@@ -55,7 +58,7 @@ def pacing(total_steps: int | None, pace: Pace) -> Pacing:
         multiple = pace.push * warmed * weight / (1 - weight)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
-        return Sampling(step & (stride - 1) == 0, weight, multiple)
+        return weight, multiple
 
     def uphill(step: jax.Array) -> jax.Array:
         # It fades, since in the noise of a long run one gradient cannot tell which way is up.
@@ -66,10 +69,10 @@ def pacing(total_steps: int | None, pace: Pace) -> Pacing:
         left = (total_steps - (step - 1)).astype(jnp.float32)
         return jnp.clip(left / (pace.anneal_over * total_steps), 0, 1)
 
-    budget = total_steps or math.inf
-    tempering = Tempering(uphill if budget <= pace.cautious_within else None, pace.limit, _LEAK)
+    sampling = Sampling(lambda step: step & (stride(step) - 1) == 0, weights)
+    heeds_momentum = not last_link and (total_steps or math.inf) <= pace.heeding_within
+    tempering = Tempering(uphill if heeds_momentum and pace.caution else None, pace.limit, _LEAK)
     annealing = envelope if total_steps and pace.anneal_over else None
-    heeds_momentum = budget <= max(pace.cautious_within, 2 * _HANDOVER)
     return Pacing(due, sampling, tempering, annealing, pace.first_scale, heeds_momentum)
 
 

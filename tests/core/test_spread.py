@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmlr._average import spread
-from nmlr._pacing import Average
+from nmlr._spread import Corrections, spread
 
 
 def spread_of(gaps, means):
     params = jax.tree.map(jnp.add, means, gaps)
-    return spread(Average(jnp.int32(1), (means, None)), params)
+    return spread(means, params, Corrections())
 
 
 SIGNS = jnp.tile(jnp.array([1.0, -1.0]), (32, 16))  # At right angles to a constant matrix.

@@ -1,0 +1,55 @@
+"""How far the params stray from their running average."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nmlr import _reductions, _trees
+
+_TINY = 1e-12  # Keeps ratios of squares within float32.
+
+
+class Corrections(NamedTuple):
+    """What keeps the spreads of different models comparable."""
+
+    least_size: float = 1.0  # That a matrix counts as having, as a share of the usual size.
+    sluggish: float = 0.05  # A leaf that moves less than this share of the others is discounted.
+    straight: float = 0.9  # The cosine of the motion with the params at which no spread is left.
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def spread(mean: optax.Params, params: optax.Params, corrections: Corrections) -> jax.Array:
+    """The distance of the params from their average, over the size of the average.
+
+    The size leaves out frozen leaves, and is not fooled by small initial weights. Motion from or
+    to the origin is discounted: params that grow or shrink have no settled size to compare with.
+    """
+    least_size, sluggish, straight = corrections
+    params, mean = jax.lax.stop_gradient((params, mean))
+    pairs = zip(jax.tree.leaves(params), jax.tree.leaves(mean), strict=True)
+    sums = [(*_products(a, b), _usual_size(b)) for a, b in pairs if _trees.is_inexact(a)]
+    gaps, sizes, overlaps, usual = (jnp.array([s[i] for s in sums], jnp.float32) for i in range(4))
+    both = jnp.sum(jnp.sqrt(gaps) * jnp.sqrt(sizes))
+    known = (both > 0) & jnp.isfinite(both)
+    gap, both = jnp.where(known, gaps.sum(), 1), jnp.where(known, both, 1)
+    # `gap / both` is the relative motion of the leaves that move most.
+    least_motion = jnp.maximum(sluggish * gap / both, _TINY)
+    counted = jnp.minimum(jnp.maximum(sizes, least_size**2 * usual), gaps / least_motion**2)
+    wandering = jnp.clip(2 * (1 - jnp.abs(overlaps.sum()) / both / straight), 0, 1)
+    ratio = jnp.minimum(gap / jnp.where(known, counted.sum(), 1), 1 / _TINY)
+    return jnp.where(known, jnp.sqrt(ratio) * wandering, 0)
+
+
+def _usual_size(leaf: jax.Array) -> float:
+    """As a squared norm."""
+    return leaf.size * _trees.usual_element(leaf) ** 2 if leaf.ndim > 1 else 0.0
+
+
+def _products(param: Any, mean: jax.Array) -> list[jax.Array]:
+    mean = _trees.widened(mean)
+    gap = _trees.widened(param) - mean
+    pairs = (gap, gap), (mean, mean), (gap, mean)
+    return _reductions.totals([(a * b.conj()).real.astype(jnp.float32) for a, b in pairs])
