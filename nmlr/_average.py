@@ -18,7 +18,7 @@ def with_sample(average: Average, model: Model, weight: jax.Array) -> Average:
             return new
         wide = _trees.widened(mean)
         blended = wide + (_trees.widened(new) - wide) * weight.astype(wide.dtype)
-        return jnp.where(count == 1, new, blended.astype(mean.dtype))
+        return jnp.where((count == 1) | jnp.isinf(mean), new, blended.astype(mean.dtype))
 
     mean = average.mean_model
     return Average(count, jax.tree.map(blend, mean, _trees.cast_like(mean, model)))

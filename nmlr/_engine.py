@@ -13,7 +13,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees, _validate
+from nmlr import (
+    _devices,
+    _inner,
+    _inputs,
+    _judge,
+    _locate,
+    _poison,
+    _snapshot,
+    _steps,
+    _trees,
+    _validate,
+)
 from nmlr._average import with_sample
 from nmlr._devices import when
 from nmlr._options import Options
@@ -285,10 +296,18 @@ class Engine:
             assert self.pacing is not None
             strayed = spread(state.average.mean_model[0], params, self.pacing.corrections)
             measured["spread"] = (strayed * (state.average.num_samples > 0)).astype(scale.dtype)
-        return self.assess(state._replace(snapshot=None, average=None), model, value, measured)
+        # Without the snapshot, which may be in host memory, but for what `_assess` compares with.
+        sound = _snapshot.fetch(state.snapshot.best_model[1])
+        state = state._replace(snapshot=None, average=None)
+        return self.assess(state, model, sound, value, measured)
 
     def _assess(
-        self, state: ControllerState, model: Model, value: jax.Array, measured: dict[str, Any]
+        self,
+        state: ControllerState,
+        model: Model,
+        sound_model_state: Any,
+        value: jax.Array,
+        measured: dict[str, Any],
     ) -> Outcome:
         """Judges `value`, which counts as NaN if the model or the optimizer is poisoned."""
         params, model_state = model
@@ -296,9 +315,9 @@ class Engine:
         # In mid-revert the inner state is about to be replaced: it is neither tested nor saved.
         settled = ledger.revert_steps_left == 0
         poisoned = (
-            _trees.any_leaf(lambda leaf: jnp.isnan(_trees.digest(leaf)), params)
-            | _trees.any_leaf(lambda leaf: ~jnp.isfinite(_trees.digest(leaf)), model_state)
-            | (settled & _inner.is_poisoned(state.inner_state, self.inner.init(params)))
+            _poison.has_nan(model)
+            | _poison.has_spoilt(model_state, sound_model_state)
+            | (settled & _poison.has_spoilt(state.inner_state, self.inner.init(params)))
         )
         poisoned = _devices.anywhere(poisoned, axis_name)
         value = jnp.where(poisoned, jnp.nan, _devices.mean(value, axis_name))

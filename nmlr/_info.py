@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _locate, _snapshot, _state, _trees
+from nmlr import _locate, _poison, _snapshot, _state, _trees
 from nmlr._state import has
 
 _FAULTS = {
@@ -87,7 +87,7 @@ def _info(
 
     # A scalar may be infinite by design, as the best value of `reduce_on_plateau` is.
     def is_poisoned(leaf: jax.Array) -> jax.Array:
-        digest = _trees.digest(leaf)
+        digest = _poison.digest(leaf)
         return ~jnp.isfinite(digest) if leaf.ndim > step.ndim else jnp.isnan(digest)
 
     poisoned = _trees.any_leaf(is_poisoned, upstream)

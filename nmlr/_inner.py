@@ -1,6 +1,4 @@
-"""What nmlr knows about the inner optimizer's state: schedules, cached gradients, health."""
-
-from typing import Any
+"""What nmlr knows about the inner optimizer's state: schedules and cached gradients."""
 
 import jax
 import jax.numpy as jnp
@@ -39,15 +37,4 @@ def without_cached_gradient(state: optax.OptState, stale: jax.Array) -> optax.Op
         state,
         _LINE_SEARCHES,
         lambda search: search._replace(value=jnp.where(stale, jnp.inf, search.value)),
-    )
-
-
-def is_poisoned(state: Any, fresh: Any) -> jax.Array:
-    """Whether anything is non-finite that was finite at first; some states hold inf by design."""
-    return _trees.any_leaf(
-        lambda now, at_first: (
-            ~jnp.isfinite(_trees.digest(now)) & jnp.isfinite(_trees.digest(at_first))
-        ),
-        state,
-        fresh,
     )

@@ -10,6 +10,9 @@ import optax
 from nmlr import _reductions, _trees
 
 _TINY = 1e-12  # Keeps ratios of squares within float32.
+# From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
+# would hide all other motion. Weight decay moves a mask, but true weights can be large too.
+_MASK, _STILL_MASK = 1e7, 100
 
 
 class Corrections(NamedTuple):
@@ -49,7 +52,9 @@ def _usual_size(leaf: jax.Array) -> float:
 
 
 def _products(param: Any, mean: jax.Array) -> list[jax.Array]:
-    mean = _trees.widened(mean)
-    gap = _trees.widened(param) - mean
+    param, mean = _trees.widened(param), _trees.widened(mean)
+    size = abs(mean)
+    mask = (size >= _MASK) | (param == mean) & (size >= _STILL_MASK)
+    gap, mean = jnp.where(mask, 0, param - mean), jnp.where(mask, 0, mean)
     pairs = (gap, gap), (mean, mean), (gap, mean)
     return _reductions.totals([(a * b.conj()).real.astype(jnp.float32) for a, b in pairs])

@@ -63,11 +63,6 @@ def shapes(tree: Any) -> list[tuple[int, ...]]:
     return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def digest(leaf: Any) -> jax.Array:
-    """The leaf, or its sum if it is large: that is faster to test than each element."""
-    return jnp.asarray(leaf) if _reductions.is_small(leaf) else jnp.sum(widened(leaf))
-
-
 def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
     """Whether `test`, which may return a mask, holds in any floating-point leaf.
 

@@ -22,9 +22,9 @@ def test_small_initial_weights_count_as_those_of_the_usual_size(size):
     assert spread_of(0.01 * SIGNS, jnp.full((32, 32), size)) == pytest.approx(0.01 / 0.25, 1e-3)
 
 
-@given(st.floats(0.25, 100))
+@given(st.floats(0.25, 1e6))
 def test_large_weights_count_as_they_are(size):
-    assert spread_of(0.1 * SIGNS, jnp.full((32, 32), size)) == pytest.approx(0.1 / size, 1e-3)
+    assert spread_of(0.01 * size * SIGNS, jnp.full((32, 32), size)) == pytest.approx(0.01, 1e-3)
 
 
 @pytest.mark.parametrize("creep", [0, 1e-6, 1e-4])
@@ -37,3 +37,9 @@ def test_a_leaf_that_hardly_moves_hardly_lowers_the_spread(creep):
 def test_the_spread_is_finite_at_any_magnitude(log_gap, log_size):
     gaps = [jnp.array([10.0**log_gap, 0]), jnp.zeros(2)]
     assert 0 <= spread_of(gaps, [jnp.array([0, 10.0**log_size]), jnp.ones(2)]) < jnp.inf
+
+
+@pytest.mark.parametrize(("mask", "decay"), [(-100, 0), (-1e4, 0), (-jnp.inf, 0), (-1e9, 1e6)])
+def test_a_mask_is_left_out(mask, decay):
+    gaps, means = jnp.array([0.1, -0.1, decay]), jnp.array([1, 1, mask], float)
+    assert spread_of(gaps, means) == pytest.approx(0.1, 1e-3)
