@@ -6,7 +6,7 @@ from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import ABLATED, MAIN, SHORT, STUDY, WORKLOADS
 
 # No choice in the design of `auto` rests on these.
-UNSEEN = ("n-grams", "deep", "counts")
+UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
@@ -46,7 +46,7 @@ EXPERIMENTS = {
     "auto": [Job(workload, method) for workload in MAIN for method in ("auto", "auto-half")],
     "ablation": [
         Job(workload, method, (-2.0, 0.0, 2.0))
-        for workload in ABLATED
+        for workload in (*ABLATED, "n-grams", "deep", "clicks")
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],

@@ -141,6 +141,7 @@ ABLATIONS = {
     "auto-no-short-horizon": Design(straight_steps=0.0),
     "auto-no-breakout": Design(excuse_breakouts=False),
     "auto-no-undoing": Design(undo_straying=False),
+    "auto-no-small-gains": Design(heed_small_gains=False),
     "auto-no-tracking": Design(track_until=0.0),
     "auto-no-caution": Design(pace=Pace(caution=False)),
     "auto-no-limit": Design(pace=Pace(limit=math.inf)),

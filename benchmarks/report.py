@@ -11,7 +11,7 @@ from tabulate import tabulate
 from benchmarks import summary, tables
 from benchmarks.workloads import MAIN
 
-_COLUMNS = 6
+_COLUMNS = 7
 # Colour and line width.
 STYLES = {
     "auto": ("C3", 2.6),
@@ -63,7 +63,7 @@ def _error_against_rate(results: tables.Results) -> Any:
     figure, axes = pyplot.subplots(
         rows,
         min(_COLUMNS, len(results)),
-        figsize=(19, 0.6 + 3.1 * rows),
+        figsize=(21, 0.6 + 3 * rows),
         squeeze=False,
         layout="constrained",
     )
@@ -84,6 +84,8 @@ def _error_against_rate(results: tables.Results) -> Any:
             axis.set(yscale="log", ylim=(best / 2, best * 1000))
         else:
             axis.set(ylim=(best - 0.04 * abs(best), best + 0.5 * abs(best)))
+    for axis in axes.flat[len(results) :]:
+        axis.remove()
     figure.legend(
         lines.values(), lines, loc="outside upper center", ncols=len(STYLES), frameon=False
     )

@@ -34,6 +34,8 @@ class _Evaluation:
 
 
 _evaluation = functools.lru_cache(maxsize=1)(_Evaluation)
+# One compilation for a model, not one for each shape in it.
+_copy, _norm = jax.jit(functools.partial(jax.tree.map, jnp.copy)), jax.jit(optax.tree.norm)
 
 
 class Trainer:
@@ -48,7 +50,7 @@ class Trainer:
             lambda model, rate: self._tx(model, rate).init(model[0]), out_shardings=everywhere
         )
         self.advance = jax.jit(self._advance, donate_argnums=0, out_shardings=everywhere)
-        self.candidate = jax.jit(lambda *args: jax.tree.map(jnp.copy, method.candidate(*args)))
+        self.candidate = jax.jit(lambda *args: _copy(method.candidate(*args)))
         self.observe = jax.jit(method.observe, donate_argnums=0)
 
     def _tx(self, model: Model, rate: jax.Array) -> Any:
@@ -94,7 +96,7 @@ class Trainer:
             evaluation.splits["train"],
             evaluation.watched[self.method.watches],
         )
-        return (jax.tree.map(jnp.copy, model), self.init(model, rate)), inputs
+        return (_copy(model), self.init(model, rate)), inputs
 
     def run(
         self, rate: float, seed: int, each_step: Callable[[Any], None] | None = None
@@ -106,7 +108,7 @@ class Trainer:
         workload, method, evaluation = self.workload, self.method, self.evaluation
         heldout = evaluation.watched["heldout"]
         carry, inputs = self.start(rate, seed)
-        best = jax.tree.map(jnp.copy, carry[0])
+        best = _copy(carry[0])
 
         # An empty span compiles everything before the clock starts.
         carry = self.advance(carry, *inputs, 0, 0)
@@ -142,7 +144,7 @@ class Trainer:
             "heldout": float(evaluation.error(*best, evaluation.splits["heldout"])),
             "test": float(evaluation.error(*best, evaluation.splits["test"])),
             **workload.more_scores(best),
-            "diverged": not np.isfinite(float(optax.tree.norm(carry[0][0]))),
+            "diverged": not np.isfinite(float(_norm(carry[0][0]))),
             "seconds": seconds,
             "evaluation_share": checks * evaluation_seconds / CHECKS / seconds,
             "curve": curve[1::2],

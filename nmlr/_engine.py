@@ -295,7 +295,8 @@ class Engine:
         if "spread" in self.rule.extras:
             assert self.pacing is not None
             strayed = spread(state.average.mean_model[0], params, self.pacing.corrections)
-            measured["spread"] = (strayed * (state.average.num_samples > 0)).astype(scale.dtype)
+            sampled = state.average.num_samples > 0
+            measured["spread"] = jax.tree.map(lambda s: (s * sampled).astype(scale.dtype), strayed)
         # Without the snapshot, which may be in host memory, but for what `_assess` compares with.
         sound = _snapshot.fetch(state.snapshot.best_model[1])
         state = state._replace(snapshot=None, average=None)

@@ -23,8 +23,15 @@ class Corrections(NamedTuple):
     straight: float = 0.9  # The cosine of the motion with the params at which no spread is left.
 
 
+class Spread(NamedTuple):
+    relative: jax.Array
+    # Over at least the usual size of all leaves that move. Vectors often start at zero, where any
+    # motion is large for their size.
+    certain: jax.Array
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def spread(mean: optax.Params, params: optax.Params, corrections: Corrections) -> jax.Array:
+def spread(mean: optax.Params, params: optax.Params, corrections: Corrections) -> Spread:
     """The distance of the params from their average, over the size of the average.
 
     The size leaves out frozen leaves, and is not fooled by small initial weights. Motion from or
@@ -33,22 +40,30 @@ def spread(mean: optax.Params, params: optax.Params, corrections: Corrections) -
     least_size, sluggish, straight = corrections
     params, mean = jax.lax.stop_gradient((params, mean))
     pairs = zip(jax.tree.leaves(params), jax.tree.leaves(mean), strict=True)
-    sums = [(*_products(a, b), _usual_size(b)) for a, b in pairs if _trees.is_inexact(a)]
+    trained = [(param, behind) for param, behind in pairs if _trees.is_inexact(param)]
+    sums = [(*_products(param, behind), _usual_size(behind)) for param, behind in trained]
     gaps, sizes, overlaps, usual = (jnp.array([s[i] for s in sums], jnp.float32) for i in range(4))
+    is_matrix = jnp.array([behind.ndim > 1 for _, behind in trained], bool)
     both = jnp.sum(jnp.sqrt(gaps) * jnp.sqrt(sizes))
     known = (both > 0) & jnp.isfinite(both)
     gap, both = jnp.where(known, gaps.sum(), 1), jnp.where(known, both, 1)
     # `gap / both` is the relative motion of the leaves that move most.
     least_motion = jnp.maximum(sluggish * gap / both, _TINY)
-    counted = jnp.minimum(jnp.maximum(sizes, least_size**2 * usual), gaps / least_motion**2)
     wandering = jnp.clip(2 * (1 - jnp.abs(overlaps.sum()) / both / straight), 0, 1)
-    ratio = jnp.minimum(gap / jnp.where(known, counted.sum(), 1), 1 / _TINY)
-    return jnp.where(known, jnp.sqrt(ratio) * wandering, 0)
+    floors = least_size**2 * jnp.where(is_matrix, usual, 0)
+    counted = jnp.minimum(jnp.maximum(sizes, floors), gaps / least_motion**2)
+
+    def against(squared_size: jax.Array) -> jax.Array:
+        ratio = jnp.minimum(gap / jnp.where(known, squared_size, 1), 1 / _TINY)
+        return jnp.where(known, jnp.sqrt(ratio) * wandering, 0)
+
+    size = counted.sum()
+    return Spread(against(size), against(jnp.maximum(size, jnp.where(gaps > 0, usual, 0).sum())))
 
 
 def _usual_size(leaf: jax.Array) -> float:
     """As a squared norm."""
-    return leaf.size * _trees.usual_element(leaf) ** 2 if leaf.ndim > 1 else 0.0
+    return leaf.size * _trees.usual_element(leaf) ** 2
 
 
 def _products(param: Any, mean: jax.Array) -> list[jax.Array]:

@@ -64,8 +64,7 @@ def _limited(
         if jnp.iscomplexobj(update):
             return update
         wide = _trees.widened(update)
-        usual = _trees.usual_element(update) if update.ndim > 1 else 1
-        size = jnp.maximum(abs(_trees.widened(param)), usual)
+        size = jnp.maximum(abs(_trees.widened(param)), _trees.usual_element(update))
         room = size * jnp.asarray((1 - leak) * limit, wide.dtype)
         low, high = leak * wide - room, leak * wide + room
         # `clip` takes three times the instructions on a CPU, for its care with NaN.

@@ -24,9 +24,9 @@ def widened(leaf: Any) -> jax.Array:
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
 
 
-def usual_element(matrix: jax.Array) -> float:
-    """The size that He's initialisation gives the elements of a square matrix with as many."""
-    return (2 / max(1, matrix.size) ** 0.5) ** 0.5
+def usual_element(leaf: jax.Array) -> float:
+    """For a matrix, He's initial size in a square one with as many elements; otherwise 1."""
+    return (2 / max(1, leaf.size) ** 0.5) ** 0.5 if leaf.ndim > 1 else 1
 
 
 def copy(tree: Any) -> Any:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.workloads import continuous, language, phones, vision
+from benchmarks.workloads import clicks, continuous, language, phones, vision
 from benchmarks.workloads.base import Setup, Workload
 
 
@@ -43,6 +43,8 @@ MAIN = {
     "n-grams": Entry(language.n_grams, 0.5, "bits per character"),
     "deep": Entry(phones.deep, -2, "frame error, %"),
     "counts": Entry(continuous.counts, -1.5, "deviance"),
+    "clicks": Entry(clicks.clicks, -2.5, "excess millinats"),
+    "continued": Entry(language.continued, -2.5, "bits per character"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(

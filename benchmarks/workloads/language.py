@@ -1,6 +1,7 @@
 """Character-level language models, scored in bits per character."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from benchmarks.data import text
-from benchmarks.workloads.base import Setup, Workload, classifier, sample
+from benchmarks.workloads.base import Model, Setup, Workload, classifier, pretrained, sample
 
 
 class Transformer(nn.Module):
@@ -89,3 +90,16 @@ def n_grams(setup: Setup) -> Workload:
     return _language_model(
         setup, NGrams(rows, width), 16, optimizer="sgd", steps=steps, watched=192
     )
+
+
+def continued(setup: Setup) -> Workload:
+    """More training for a model that has had much of it already, on the same text."""
+    trained = dataclasses.replace(gru(setup), steps=setup.pick(20, 12_000, 40_000))
+
+    @functools.cache
+    def init(seed: int) -> Model:
+        # Another seed, or the run would begin with the batches that the model began with.
+        return pretrained(trained, trained.init(seed)[0], 1.0, seed + 1000), None
+
+    steps = setup.pick(80, 1000, 10_000)
+    return dataclasses.replace(trained, init=init, optimizer="adamw", steps=steps)

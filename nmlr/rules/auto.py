@@ -10,7 +10,7 @@ import optax
 from nmlr import _options, _trees, _validate
 from nmlr._controller import Controller, build
 from nmlr._rule import Rule, Verdict, action
-from nmlr._spread import Corrections
+from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
 from nmlr.rules.nonmonotone import Window, open_window, record, worst
 
@@ -38,6 +38,7 @@ class Design:
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
     excuse_breakouts: bool = True
     undo_straying: bool = True
+    heed_small_gains: bool = True
     pace: auto_pacing.Pace = dataclasses.field(default_factory=auto_pacing.Pace)
 
 
@@ -123,7 +124,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         )
 
     def search(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread
     ) -> Verdict:
         record_scale = jnp.where(value < best, scale, state.record_scale)
         gain = state.baseline - jnp.minimum(best, value)
@@ -137,12 +138,17 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         # A failure before any learning may be a fluke or too high a start: try once more.
         ends = failed & (record_scale > 0) & (learning | state.failed_once)
         in_time = before(design.search_until, step)
-        strayed = learning & (spread > design.search_spread)
+        strayed = learning & (spread.relative > design.search_spread)
+        if design.heed_small_gains:
+            # A loss that is mostly noise or a constant never gains `_LEARNING`. But while the gains
+            # keep pace with the rate, the params may only be growing into their size.
+            slowing = best - value <= (state.baseline - best) / 2
+            strayed |= slowing & (spread.certain > design.search_spread)
         ends |= strayed | ~in_time
         # Even if the value fell: the harm of straying shows only later.
         undone = failed | (strayed & in_time & design.undo_straying)
 
-        room = design.search_spread / spread
+        room = design.search_spread / spread.relative
         stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
         onward = jnp.where(failed, 1 / 8, jnp.where(state.failed_once, 2, stride))
         # On a plateau records are chance, and only the failure tells where the limit is.
@@ -160,7 +166,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         return state, action(cut=False, revert=undone), next_scale, jnp.array(False)
 
     def track(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Any
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread
     ) -> Verdict:
         # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
         missed = value >= best + (_FLAT if total_steps else -_STALLED_GAIN) * jnp.abs(best)
@@ -172,9 +178,10 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
         steering = before(design.track_until, step)
         most = jnp.where(stalled, 1, jnp.where(state.failed_once, 1.5, 2))
+        strayed = spread.relative
         if design.excuse_breakouts:
-            spread *= _breakout_discount(state.baseline, best, value)
-        nudge = jnp.where(missed, 0.7, jnp.clip(design.track_spread / spread, 0.75, most))
+            strayed *= _breakout_discount(state.baseline, best, value)
+        nudge = jnp.where(missed, 0.7, jnp.clip(design.track_spread / strayed, 0.75, most))
         scale *= jnp.where(failed, 0.5, jnp.where(steering, nudge, 1.0))
         state = state._replace(
             window=record(state.window, jnp.where(failed, best, value)),
@@ -190,11 +197,11 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         )
 
     def decide(
-        state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Any
+        state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Spread
     ) -> Verdict:
         # An average of a few steps stays close to the params even at far too high a rate.
-        spread *= jnp.hypot(1, design.straight_steps / auto_pacing.horizon(total_steps, step))
-        spread = jnp.maximum(spread if design.heed_spread else 0, 1e-9)
+        more = jnp.hypot(1, design.straight_steps / auto_pacing.horizon(total_steps, step))
+        spread = Spread(*(jnp.maximum(s * more if design.heed_spread else 0, 1e-9) for s in spread))
         arguments = state, value, best, scale, step, spread
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)

@@ -1,8 +1,11 @@
 """The command line, at the quick size."""
 
 import math
+import subprocess
+import sys
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -19,9 +22,11 @@ def run(*arguments):
     main([str(argument) for argument in arguments])
 
 
-def test_digits(tmp_path, capsys):
-    run("digits", "--plot", tmp_path / "digits.png")
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-6:-1]]
+def test_digits(tmp_path):
+    # In a process of its own, since batches split over the tests' four devices are far slower.
+    command = [sys.executable, "-m", "benchmarks", "digits", "--plot", tmp_path / "digits.png"]
+    out = subprocess.check_output(command, cwd=RESULTS.parents[1], text=True)
+    rows = [line.split() for line in out.splitlines()[-6:-1]]
     assert [row[0] for row in rows] == ["0.003", "0.03", "0.3", "3", "30"]
     assert all(float(row[-1]) < 8 for row in rows)
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
@@ -57,6 +62,8 @@ def test_phones(corpus, capsys):
         ("n-grams", "cosine"),
         ("deep", "constant"),
         ("counts", "cosine"),
+        ("clicks", "cosine"),
+        ("continued", "cosine"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
@@ -65,7 +72,7 @@ def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, name, meth
     workload = workloads.build(name, workloads.Setup("quick", corpus))
     trainer = Trainer(workload, METHODS[method])
     first, second = (trainer.run(rate, 0) for rate in (0.03, 0.01))
-    assert first["test"] < workload.error(*workload.init(0), workload.test)
+    assert first["test"] < jax.jit(workload.error)(*workload.init(0), workload.test)
     assert len(second["curve"]) == 20 and trainer.advance._cache_size() == 1
 
 

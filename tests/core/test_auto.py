@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
+from nmlr._spread import Spread
 from nmlr.rules.auto import Design, _rule
 from tests.support import letters, loss, scan, start, stepper, train
 
@@ -65,7 +66,7 @@ def verdict(values, spread, step, total_steps, searching):
     """The decision and the factor on the scale, for the baseline, the best and the new value."""
     rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
     state = rule.init(baseline)._replace(searching=jnp.array(searching))
-    return rule.decide(state, value, best, 1.0, step, spread)[1:3]
+    return rule.decide(state, value, best, 1.0, step, Spread(spread, spread))[1:3]
 
 
 @pytest.mark.parametrize(("total_steps", "decision"), [(300, nmlr.REVERT), (3000, nmlr.KEEP)])
@@ -263,3 +264,69 @@ def test_without_a_budget_it_anneals_when_progress_stalls():
     assert infos.done[-1] and not infos.done[200]
     assert infos.scale[-1] < 0.01 * infos.scale.max() and infos.best_value[-1] < 1.01
     assert infos.checks[-1] < 100
+
+
+@jax.jit
+def noisy_fit(rate, offset):
+    """The loss of a small ReLU network on noisy labels, with `offset` added to what checks see."""
+    keys = jax.random.split(jax.random.key(0), 4)
+    x = jax.random.normal(keys[0], (4096, 8))
+    y = abs(x[:, 0]) + x[:, 1] * x[:, 2] + 0.5 * jax.random.normal(keys[1], (4096,))
+
+    def objective(params, rows):
+        return jnp.mean((jax.nn.relu(x[rows] @ params[0]) @ params[1] - y[rows]) ** 2)
+
+    def step(params, state):
+        rows = (16 * state.num_updates + jnp.arange(16)) % 3072
+        updates, state = tx.update(jax.grad(objective)(params, rows), state, params)
+        return optax.apply_updates(params, updates), state
+
+    heldout = jnp.arange(3072, 4096)
+    tx = nmlr.auto(
+        optax.adam(rate), total_steps=1000, heldout_fn=lambda p: objective(p, heldout) + offset
+    )
+    params = [jax.random.normal(keys[2], (8, 32)) / 3, jax.random.normal(keys[3], (32,)) / 6]
+    return objective(nmlr.best_params(scan(step, params, tx.init(params), 1000)[1]), heldout)
+
+
+@given(st.floats(-4, 0), st.floats(2, 4), st.sampled_from([-1, 1]))
+def test_a_constant_in_the_loss_hardly_changes_the_result(exponent, log_offset, sign):
+    rate = 10.0**exponent
+    assert noisy_fit(rate, sign * 10.0**log_offset) < 1.1 * noisy_fit(rate, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("value", "certain", "decision"),
+    [(998.9, 0.1, nmlr.REVERT), (998.0, 0.1, nmlr.KEEP), (998.9, 0.01, nmlr.KEEP)],
+    ids=["strays", "gains keep pace", "vectors near zero"],
+)
+def test_straying_while_the_gains_are_small(value, certain, decision):
+    rule = _rule(Design(), 100_000, False)
+    state, spread = rule.init(jnp.float32(1000)), Spread(0.1, certain)
+    assert rule.decide(state, value, 999.0, 1.0, jnp.int32(5000), spread)[1] == decision
+
+
+@jax.jit
+def weak_signal(rate, seed):
+    """The share of the possible gain that a short logistic regression from zero misses."""
+    truth = 0.1 * jnp.sin(jnp.arange(10.0))
+
+    def step(w, state):
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.num_updates))
+        x = jax.random.normal(keys[0], (64, 10))
+        y = jax.random.logistic(keys[1], (64,)) < x @ truth
+        updates, state = tx.update(x.T @ (jax.nn.sigmoid(x @ w) - y) / 64, state, w)
+        return w + updates, state
+
+    def missed(w):
+        return jnp.sum((w - truth) ** 2) / jnp.sum(truth**2)
+
+    tx = nmlr.auto(
+        optax.adam(rate), total_steps=300, heldout_fn=lambda w: 0.687 + 0.006 * missed(w)
+    )
+    return missed(nmlr.best_params(scan(step, 0 * truth, tx.init(0 * truth), 300)[1]))
+
+
+@given(st.floats(-4, 0), st.integers(0, 1000))
+def test_noisy_first_steps_from_zero_do_not_end_the_search(exponent, seed):
+    assert weak_signal(10.0**exponent, seed) < 0.3

@@ -48,7 +48,7 @@ def test_params_return_bit_for_bit_from_any_distance(tx, step, dtype, seed):
         return jnp.asarray(rng.choice([-1, 1], 20_000) * 2**exponents, dtype)
 
     best = anywhere(float(limits.max) / 2)
-    params, state = best, tx.init(best)
+    params, state = best, jax.jit(tx.init)(best)
     for value in (1.0, 0.0, 0.0, 2.0, 0.0):
         params, state = step(params, state, anywhere(float(limits.max)), value)
         assert jnp.isfinite(params).all()

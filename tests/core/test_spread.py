@@ -11,7 +11,7 @@ from nmlr._spread import Corrections, spread
 
 def spread_of(gaps, means):
     params = jax.tree.map(jnp.add, means, gaps)
-    return spread(means, params, Corrections())
+    return spread(means, params, Corrections()).relative
 
 
 SIGNS = jnp.tile(jnp.array([1.0, -1.0]), (32, 16))  # At right angles to a constant matrix.
@@ -43,3 +43,9 @@ def test_the_spread_is_finite_at_any_magnitude(log_gap, log_size):
 def test_a_mask_is_left_out(mask, decay):
     gaps, means = jnp.array([0.1, -0.1, decay]), jnp.array([1, 1, mask], float)
     assert spread_of(gaps, means) == pytest.approx(0.1, 1e-3)
+
+
+def test_the_certain_spread_counts_a_small_vector_as_ones():
+    means = jnp.full(32, 0.01)
+    both = spread(means, means + 0.001 * SIGNS[0], Corrections())
+    assert both == pytest.approx((0.1, 0.001), 1e-3)
