@@ -7,52 +7,24 @@ the inner update. XLA copies whatever it cannot order.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import (
-    _devices,
-    _inner,
-    _inputs,
-    _judge,
-    _locate,
-    _poison,
-    _snapshot,
-    _steps,
-    _trees,
-    _validate,
-)
+from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees
+from nmlr._assessor import Assessor, Outcome
 from nmlr._average import with_sample
 from nmlr._devices import when
 from nmlr._options import Options
 from nmlr._pacing import Average, Pacing
 from nmlr._probes import momentum_flags, warmup_end
 from nmlr._rule import REVERT, Rule
-from nmlr._spread import spread
-from nmlr._state import (
-    INNER_PROMPT,
-    REVERT_FAILED,
-    ControllerState,
-    Model,
-    PackedLedger,
-    flagged,
-    has,
-)
+from nmlr._state import INNER_PROMPT, REVERT_FAILED, ControllerState, Model, flagged, has
 from nmlr._tempering import tempered
 
 S = TypeVar("S")
-
-
-class Outcome(NamedTuple):
-    """What a step's checks have decided. Scalars only."""
-
-    ledger: PackedLedger
-    rule_state: Any
-    save_model: jax.Array
-    save_inner_state: jax.Array
 
 
 class Engine:
@@ -68,8 +40,7 @@ class Engine:
         self.inner = optax.with_extra_args_support(optax.identity() if inner is None else inner)
         self.rule, self.options, self.pacing = rule, options, pacing
         self.rule_template = jax.eval_shape(rule.init, jax.ShapeDtypeStruct((), jnp.float32))
-        # So that an eager check is one dispatch and not hundreds.
-        self.assess = jax.jit(self._assess)
+        self.assess = Assessor(self.inner, rule, options, pacing)
 
     def init(self, params: optax.Params) -> ControllerState:
         _inputs.check_params(params)
@@ -175,7 +146,7 @@ class Engine:
 
         if self.options.axis_name is None:
             value = _devices.mean_over_hosts(value)
-        outcome = self._judge(own, params, model, "`value`", value, descent)
+        outcome = self.assess(own, params, model, "`value`", value, descent)
         # This also ends an in-step revert that was under way.
         ledger = outcome.ledger.unpacked()
         revert = ledger.revert_steps_left > 0
@@ -248,7 +219,7 @@ class Engine:
         def judged(state: ControllerState) -> Outcome:
             descent = find_descent(state.inner_state)
             name = "The result of `heldout_fn`"
-            return self._judge(state, params, model, name, evaluate(*model), descent)
+            return self.assess(state, params, model, name, evaluate(*model), descent)
 
         def attend() -> Outcome:
             outcome = when(due, functools.partial(judged, state), idle)
@@ -276,67 +247,6 @@ class Engine:
         best = _snapshot.fetch(state.snapshot.best_model[0])
         missed = _trees.any_leaf(jnp.not_equal, params, best)
         return flagged(flags, REVERT_FAILED, _devices.anywhere(missed, self.options.axis_name))
-
-    def _judge(
-        self,
-        state: ControllerState,
-        params: optax.Params,
-        model: Model,
-        name: str,
-        value: Any,
-        descent: Any,
-    ) -> Outcome:
-        """`model` is the one that gave `value`: the average, or `params` with their model state."""
-        scale = state.ledger.unpacked().rate_scale
-        value = _validate.scalar(name, value, scale.dtype)
-        measured = {}
-        if "descent" in self.rule.extras:
-            measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
-        if "spread" in self.rule.extras:
-            assert self.pacing is not None
-            strayed = spread(state.average.mean_model[0], params, self.pacing.corrections)
-            sampled = state.average.num_samples > 0
-            measured["spread"] = jax.tree.map(lambda s: (s * sampled).astype(scale.dtype), strayed)
-        # Without the snapshot, which may be in host memory, but for what `_assess` compares with.
-        sound = _snapshot.fetch(state.snapshot.best_model[1])
-        state = state._replace(snapshot=None, average=None)
-        return self.assess(state, model, sound, value, measured)
-
-    def _assess(
-        self,
-        state: ControllerState,
-        model: Model,
-        sound_model_state: Any,
-        value: jax.Array,
-        measured: dict[str, Any],
-    ) -> Outcome:
-        """Judges `value`, which counts as NaN if the model or the optimizer is poisoned."""
-        params, model_state = model
-        ledger, axis_name = state.ledger.unpacked(), self.options.axis_name
-        # In mid-revert the inner state is about to be replaced: it is neither tested nor saved.
-        settled = ledger.revert_steps_left == 0
-        poisoned = (
-            _poison.has_nan(model)
-            | _poison.has_spoilt(model_state, sound_model_state)
-            | (settled & _poison.has_spoilt(state.inner_state, self.inner.init(params)))
-        )
-        poisoned = _devices.anywhere(poisoned, axis_name)
-        value = jnp.where(poisoned, jnp.nan, _devices.mean(value, axis_name))
-        # The first model is saved whatever its value: it may not be the one that `init` saw.
-        first = (ledger.num_checks == 0) & ~poisoned
-        if state.warmup_end is None:
-            warming = state.num_updates < (self.options.warmup or 0)
-        else:
-            warming = _inner.schedule_step(state.inner_state) < state.warmup_end
-        extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
-        ledger, rule_state, improved = _judge.judge(
-            self.rule, self.options, ledger, state.rule_state, value, warming, extras
-        )
-        left = jnp.where(
-            ledger.last_decision == REVERT, _steps.REVERT_STEPS, ledger.revert_steps_left
-        )
-        packed = ledger._replace(revert_steps_left=left).packed()
-        return Outcome(packed, rule_state, improved | first, (improved | first) & settled)
 
     def _act(
         self, state: ControllerState, model: Model, outcome: Outcome, landed: jax.Array

@@ -56,6 +56,16 @@ def test_params_return_bit_for_bit_from_any_distance(tx, step, dtype, seed):
     assert not nmlr.info(step(params, state, best)[1]).revert_failed
 
 
+def test_a_revert_under_way_lands_whatever_a_saved_average_holds():
+    best = jnp.float32(0.3)
+    params, state = best, AUTO.init(best)
+    for value in (1.0, 0.0, 0.0, 2.0):
+        params, state = AUTO_STEP(params, state, jnp.float32(1e10), value)
+    assert nmlr.info(state).reverting and params != best
+    stale = state.average._replace(mean_model=(jnp.float32(7), None))
+    assert AUTO_STEP(params, state._replace(average=stale), jnp.float32(1))[0] == best
+
+
 @both_paths
 @pytest.mark.parametrize("offload", [False, True])
 def test_momentum_and_statistics_return(path, offload):

@@ -1,0 +1,97 @@
+"""Measures a model at a check, tests it for poison, and has its value judged."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nmlr import _devices, _inner, _inputs, _judge, _poison, _snapshot, _steps, _validate
+from nmlr._options import Options
+from nmlr._pacing import Pacing
+from nmlr._rule import REVERT, Rule
+from nmlr._spread import Corrections, spread
+from nmlr._state import ControllerState, Model, PackedLedger
+
+
+class Outcome(NamedTuple):
+    """What a step's checks have decided. Scalars only."""
+
+    ledger: PackedLedger
+    rule_state: Any
+    save_model: jax.Array
+    save_inner_state: jax.Array
+
+
+class Assessor:
+    def __init__(
+        self,
+        inner: optax.GradientTransformation,
+        rule: Rule,
+        options: Options,
+        pacing: Pacing | None,
+    ) -> None:
+        self.inner, self.rule, self.options = inner, rule, options
+        self.corrections = pacing.corrections if pacing else Corrections()
+        # So that an eager check is one dispatch and not hundreds.
+        self.compiled = jax.jit(self._assess)
+
+    def __call__(
+        self,
+        state: ControllerState,
+        params: optax.Params,
+        model: Model,
+        name: str,
+        value: Any,
+        descent: Any,
+    ) -> Outcome:
+        """`model` is the one that gave `value`: the average, or `params` with their model state."""
+        scale = state.ledger.unpacked().rate_scale
+        value = _validate.scalar(name, value, scale.dtype)
+        measured = {}
+        if "descent" in self.rule.extras:
+            measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
+        if "spread" in self.rule.extras:
+            strayed = spread(state.average.mean_model[0], params, self.corrections)
+            sampled = state.average.num_samples > 0
+            measured["spread"] = jax.tree.map(lambda s: (s * sampled).astype(scale.dtype), strayed)
+        # The rest of the snapshot stays where it is, which may be host memory.
+        sound = _snapshot.fetch(state.snapshot.best_model[1])
+        state = state._replace(snapshot=None, average=None)
+        return self.compiled(state, model, sound, value, measured)
+
+    def _assess(
+        self,
+        state: ControllerState,
+        model: Model,
+        sound_model_state: Any,
+        value: jax.Array,
+        measured: dict[str, Any],
+    ) -> Outcome:
+        """Judges `value`, which counts as NaN if the model or the optimizer is poisoned."""
+        params, model_state = model
+        ledger, axis_name = state.ledger.unpacked(), self.options.axis_name
+        # In mid-revert the inner state is about to be replaced: it is neither tested nor saved.
+        settled = ledger.revert_steps_left == 0
+        poisoned = (
+            _poison.has_nan(model)
+            | _poison.has_spoilt(model_state, sound_model_state)
+            | (settled & _poison.has_spoilt(state.inner_state, self.inner.init(params)))
+        )
+        poisoned = _devices.anywhere(poisoned, axis_name)
+        value = jnp.where(poisoned, jnp.nan, _devices.mean(value, axis_name))
+        # The first model is saved whatever its value: it may not be the one that `init` saw.
+        first = (ledger.num_checks == 0) & ~poisoned
+        if state.warmup_end is None:
+            warming = state.num_updates < (self.options.warmup or 0)
+        else:
+            warming = _inner.schedule_step(state.inner_state) < state.warmup_end
+        extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
+        ledger, rule_state, improved = _judge.judge(
+            self.rule, self.options, ledger, state.rule_state, value, warming, extras
+        )
+        left = jnp.where(
+            ledger.last_decision == REVERT, _steps.REVERT_STEPS, ledger.revert_steps_left
+        )
+        packed = ledger._replace(revert_steps_left=left).packed()
+        return Outcome(packed, rule_state, improved | first, (improved | first) & settled)
