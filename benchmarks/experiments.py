@@ -5,7 +5,7 @@ from typing import NamedTuple
 from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import ABLATED, MAIN, SHORT, STUDY, WORKLOADS
 
-# No choice in the design of `auto` rests on these.
+# First run after the design of `auto` was frozen; docs/auto.md has the particulars.
 UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")

@@ -77,13 +77,14 @@ def _error_against_rate(results: tables.Results) -> Any:
                 axis.fill_between(
                     errors.min().index, errors.min(), errors.max(), color=colour, alpha=0.12, lw=0
                 )
-                means.append(errors.mean().min())
+                means.extend(errors.mean())
         axis.set(title=name, xscale="log", xlabel="starting rate", ylabel=f"test {MAIN[name].unit}")
-        best = min(means, default=1)
-        if MAIN[name].unit == "squared error":
-            axis.set(yscale="log", ylim=(best / 2, best * 1000))
+        best, worst = min(means, default=1), max(means, default=2)
+        if MAIN[name].unit in ("squared error", "excess millinats"):
+            axis.set(yscale="log", ylim=(best / 2, min(best * 1000, worst * 2)))
         else:
-            axis.set(ylim=(best - 0.04 * abs(best), best + 0.5 * abs(best)))
+            span = min(0.5 * abs(best), 1.2 * (worst - best))
+            axis.set(ylim=(best - 0.08 * span, best + span))
     for axis in axes.flat[len(results) :]:
         axis.remove()
     figure.legend(
