@@ -54,7 +54,9 @@ class Assessor:
         if "spread" in self.rule.extras:
             strayed = spread(state.average.mean_model[0], params, self.corrections)
             sampled = state.average.num_samples > 0
-            measured["spread"] = jax.tree.map(lambda s: (s * sampled).astype(scale.dtype), strayed)
+            measured["spread"] = jax.tree.map(
+                lambda share: jnp.where(sampled, share, 0).astype(scale.dtype), strayed
+            )
         # The rest of the snapshot stays where it is, which may be host memory.
         sound = _snapshot.fetch(state.snapshot.best_model[1])
         state = state._replace(snapshot=None, average=None)
