@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _devices, _inner, _inputs, _judge, _poison, _snapshot, _steps, _validate
+from nmlr import _devices, _inner, _inputs, _judge, _poison, _snapshot, _spread, _steps, _validate
 from nmlr._options import Options
 from nmlr._pacing import Pacing
 from nmlr._rule import REVERT, Rule
-from nmlr._spread import Corrections, spread
-from nmlr._state import ControllerState, Model, PackedLedger
+from nmlr._spread import Corrections, Reading, Spread
+from nmlr._state import PRETRAINED, ControllerState, Ledger, Model, PackedLedger, flagged, has
+
+# On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
+_PRETRAINED_FACTOR = 8.0
 
 
 class Outcome(NamedTuple):
@@ -48,15 +51,14 @@ class Assessor:
         """`model` is the one that gave `value`: the average, or `params` with their model state."""
         scale = state.ledger.unpacked().rate_scale
         value = _validate.scalar(name, value, scale.dtype)
-        measured = {}
+        measured: dict[str, Any] = {}
         if "descent" in self.rule.extras:
             measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
         if "spread" in self.rule.extras:
-            strayed = spread(state.average.mean_model[0], params, self.corrections)
+            strayed, trained = _spread.read(state.average.mean_model[0], params, self.corrections)
             sampled = state.average.num_samples > 0
-            measured["spread"] = jax.tree.map(
-                lambda share: jnp.where(sampled, share, 0).astype(scale.dtype), strayed
-            )
+            strayed = jax.tree.map(lambda share: jnp.where(sampled, share, 0), strayed)
+            measured["spread"] = optax.tree.cast(Reading(strayed, trained), scale.dtype)
         # The rest of the snapshot stays where it is, which may be host memory.
         sound = _snapshot.fetch(state.snapshot.best_model[1])
         state = state._replace(snapshot=None, average=None)
@@ -89,6 +91,8 @@ class Assessor:
         else:
             warming = _inner.schedule_step(state.inner_state) < state.warmup_end
         extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
+        if "spread" in extras:
+            ledger, extras["spread"] = self._heeding_pretraining(ledger, extras["spread"])
         ledger, rule_state, improved = _judge.judge(
             self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )
@@ -97,3 +101,12 @@ class Assessor:
         )
         packed = ledger._replace(revert_steps_left=left).packed()
         return Outcome(packed, rule_state, improved | first, (improved | first) & settled)
+
+    def _heeding_pretraining(self, ledger: Ledger, reading: Reading) -> tuple[Ledger, Spread]:
+        # Any model comes to look trained, so only the first check can tell that it came so. Later
+        # ones tell whether the trained part is the one that moves.
+        trained = reading.looks_trained > 0.5
+        pretrained = jnp.where(ledger.num_checks == 0, trained, has(ledger, PRETRAINED))
+        factor = jnp.where(pretrained & trained, _PRETRAINED_FACTOR, 1)
+        ledger = ledger._replace(flags=flagged(ledger.flags, PRETRAINED, pretrained))
+        return ledger, Spread(*(factor * share for share in reading.spread))

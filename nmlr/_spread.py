@@ -13,6 +13,7 @@ _TINY = 1e-12  # Keeps ratios of squares within float32.
 # From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
 # would hide all other motion. Weight decay moves a mask, but true weights can be large too.
 _MASK, _STILL_MASK = 1e7, 100
+_VOTER = 1024  # Fewer elements say too little about a matrix's tails.
 
 
 class Corrections(NamedTuple):
@@ -21,6 +22,7 @@ class Corrections(NamedTuple):
     least_size: float = 1.0  # That a matrix counts as having, as a share of the usual size.
     sluggish: float = 0.05  # A leaf that moves less than this share of the others is discounted.
     straight: float = 0.9  # The cosine of the motion with the params at which no spread is left.
+    pretrained: bool | None = None  # None: if the weights look it.
 
 
 class Spread(NamedTuple):
@@ -30,19 +32,26 @@ class Spread(NamedTuple):
     certain: jax.Array
 
 
+class Reading(NamedTuple):
+    spread: Spread
+    looks_trained: jax.Array
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def spread(mean: optax.Params, params: optax.Params, corrections: Corrections) -> Spread:
+def read(mean: optax.Params, params: optax.Params, corrections: Corrections) -> Reading:
     """The distance of the params from their average, over the size of the average.
 
     The size leaves out frozen leaves, and is not fooled by small initial weights. Motion from or
     to the origin is discounted: params that grow or shrink have no settled size to compare with.
     """
-    least_size, sluggish, straight = corrections
+    least_size, sluggish, straight, pretrained = corrections
     params, mean = jax.lax.stop_gradient((params, mean))
     pairs = zip(jax.tree.leaves(params), jax.tree.leaves(mean), strict=True)
     trained = [(param, behind) for param, behind in pairs if _trees.is_inexact(param)]
     sums = [(*_products(param, behind), _usual_size(behind)) for param, behind in trained]
-    gaps, sizes, overlaps, usual = (jnp.array([s[i] for s in sums], jnp.float32) for i in range(4))
+    gaps, sizes, overlaps, fourths, counts, usual = (
+        jnp.array([s[i] for s in sums], jnp.float32) for i in range(6)
+    )
     is_matrix = jnp.array([behind.ndim > 1 for _, behind in trained], bool)
     both = jnp.sum(jnp.sqrt(gaps) * jnp.sqrt(sizes))
     known = (both > 0) & jnp.isfinite(both)
@@ -58,7 +67,26 @@ def spread(mean: optax.Params, params: optax.Params, corrections: Corrections) -
         return jnp.where(known, jnp.sqrt(ratio) * wandering, 0)
 
     size = counted.sum()
-    return Spread(against(size), against(jnp.maximum(size, jnp.where(gaps > 0, usual, 0).sum())))
+    spread = Spread(against(size), against(jnp.maximum(size, jnp.where(gaps > 0, usual, 0).sum())))
+    if pretrained is not None:
+        return Reading(spread, jnp.array(pretrained))
+    voters = is_matrix & (counts >= _VOTER) & ((gaps > 0) | ~known)
+    return Reading(spread, _heavy_tailed(sizes, fourths, counts, voters))
+
+
+def _heavy_tailed(
+    squares: jax.Array, fourths: jax.Array, counts: jax.Array, voters: jax.Array
+) -> jax.Array:
+    """Whether most voters, and two at least, have clearly heavier tails than a normal sample.
+
+    Training gives matrices such tails, and the usual initialisers do not.
+    """
+    squares, counts = jnp.where(voters, jnp.maximum(squares, _TINY), 1), jnp.maximum(counts, 1)
+    kurtosis, standard_error = fourths / squares * (counts / squares), jnp.sqrt(24 / counts)
+    # An identity matrix with a little noise has a kurtosis of about its side.
+    heavy = (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
+    votes = jnp.count_nonzero(voters & heavy)
+    return (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
 
 
 def _usual_size(leaf: jax.Array) -> float:
@@ -72,4 +100,6 @@ def _products(param: Any, mean: jax.Array) -> list[jax.Array]:
     mask = (size >= _MASK) | (param == mean) & (size >= _STILL_MASK)
     gap, mean = jnp.where(mask, 0, param - mean), jnp.where(mask, 0, mean)
     pairs = (gap, gap), (mean, mean), (gap, mean)
-    return _reductions.totals([(a * b.conj()).real.astype(jnp.float32) for a, b in pairs])
+    terms = [(a * b.conj()).real.astype(jnp.float32) for a, b in pairs]
+    # Zeros are not counted, or a sparse matrix would seem to have heavy tails.
+    return _reductions.totals([*terms, terms[1] ** 2, (mean != 0).astype(jnp.float32)])

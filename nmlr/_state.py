@@ -15,6 +15,7 @@ Model = tuple[optax.Params, Any]  # The params and the model state.
 # Bits of `Ledger.flags`.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
 INNER_LAGS, INNER_PROMPT = 16, 32  # Set by `init`, for a rule that tempers the steps.
+PRETRAINED = 64  # Set by the first check, for a rule that heeds the spread.
 
 
 class Ledger(NamedTuple):

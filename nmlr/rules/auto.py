@@ -57,6 +57,7 @@ def auto(
     inner: optax.GradientTransformation | None = None,
     *,
     total_steps: int | None = None,
+    pretrained: bool | None = None,
     **options: Any,
 ) -> Controller:
     """Trains from any starting rate, with nothing to tune. The result is `nmlr.best_params`.
@@ -71,6 +72,8 @@ def auto(
       inner: The optimizer to wrap, with a constant rate; or None to be the last link of a chain.
       total_steps: How many times `update` will be called; later calls move nothing. Without it,
         the run anneals when progress stalls, and `done` says when to stop.
+      pretrained: Whether the weights that move were trained before, and so need a far lower rate.
+        By default it is read from the weights.
       **options: `heldout_fn` and the others of `nmlr.control`, except `every` and `warmup`.
 
     Example:
@@ -85,7 +88,9 @@ def auto(
       >>> print(loss(nmlr.best_params(state)) < 1e-4)
       True
     """
-    return designed(Design(), inner, total_steps=total_steps, **options)
+    _validate.choice("pretrained", pretrained, (None, True, False))
+    design = Design(corrections=Corrections(pretrained=pretrained))
+    return designed(design, inner, total_steps=total_steps, **options)
 
 
 def designed(

@@ -29,6 +29,7 @@ BAD_OPTIONS = [
     (nmlr.plateau, "rtol", 1),
     (nmlr.plateau, "atol", -1),
     *((nmlr.auto, "total_steps", value) for value in (0, 1e4)),
+    (nmlr.auto, "pretrained", "yes"),
     (nmlr.auto, "every", 10),
 ]
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmlr._spread import Corrections, spread
+from nmlr._spread import Corrections, read
 
 
 def spread_of(gaps, means):
     params = jax.tree.map(jnp.add, means, gaps)
-    return spread(means, params, Corrections()).relative
+    return read(means, params, Corrections()).spread.relative
 
 
 SIGNS = jnp.tile(jnp.array([1.0, -1.0]), (32, 16))  # At right angles to a constant matrix.
@@ -47,5 +47,5 @@ def test_a_mask_is_left_out(mask, decay):
 
 def test_the_certain_spread_counts_a_small_vector_as_ones():
     means = jnp.full(32, 0.01)
-    both = spread(means, means + 0.001 * SIGNS[0], Corrections())
+    both = read(means, means + 0.001 * SIGNS[0], Corrections()).spread
     assert both == pytest.approx((0.1, 0.001), 1e-3)

@@ -1,0 +1,112 @@
+"""`auto` tells pretrained weights from fresh ones, and gives them a lower rate."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.nn import initializers
+
+import nmlr
+from nmlr._spread import Corrections, read
+
+SHAPE = (64, 64)
+
+
+def laplace(key, shape):
+    return jax.random.laplace(key, shape)
+
+
+def pruned(draw):
+    return lambda key, shape: draw(key, shape) * (jnp.arange(shape[1]) % 2)
+
+
+FRESH = {
+    "normal": initializers.normal(),
+    "truncated": initializers.lecun_normal(),
+    "uniform": initializers.glorot_uniform(),
+    "positive": initializers.uniform(),
+    "orthogonal": initializers.orthogonal(),
+    "zeros": initializers.zeros,
+    "sparse": pruned(initializers.normal()),
+    "near identity": lambda key, shape: jnp.eye(*shape) + initializers.normal()(key, shape),
+}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def matrices(draws, seed=0, size=1.0):
+    keys = jax.random.split(jax.random.key(seed), len(draws))
+    return [size * draw(key, SHAPE) for draw, key in zip(draws, keys, strict=True)]
+
+
+def looks_trained(params):
+    return read(params, params, Corrections()).looks_trained
+
+
+@pytest.mark.parametrize("draw", FRESH.values(), ids=FRESH)
+@given(st.integers(0, 10**6), st.floats(-25, 5))
+def test_no_usual_initialiser_looks_trained(draw, seed, log_size):
+    assert not looks_trained(matrices((draw, draw), seed, 10.0**log_size))
+
+
+@pytest.mark.parametrize("draw", [laplace, pruned(laplace)], ids=["dense", "pruned"])
+@given(st.integers(0, 10**6), st.floats(-5, 1))
+def test_heavy_tails_look_trained_beside_a_fresh_head(draw, seed, log_size):
+    assert looks_trained(matrices((draw, draw, FRESH["normal"]), seed, 10.0**log_size))
+
+
+@pytest.mark.parametrize(("heavy", "fresh"), [(1, 0), (2, 2)])
+def test_it_takes_two_matrices_and_a_majority(heavy, fresh):
+    assert not looks_trained(matrices((laplace,) * heavy + (FRESH["normal"],) * fresh))
+
+
+@functools.partial(jax.jit, static_argnames="pretrained")
+def wander(params, seen_by_init, sizes, pretrained):
+    """A random walk with steps of `sizes`, while the held-out value keeps falling."""
+    tx = nmlr.auto(optax.sgd(1e-2), total_steps=2000, pretrained=pretrained)
+
+    def step(carry, index):
+        params, state = carry
+        grads = list(sizes * jax.random.normal(jax.random.key(index), sizes.shape))
+        updates, state = tx.update(grads, state, params, heldout_fn=lambda _: 1 / (index + 1.0))
+        return (optax.apply_updates(params, updates), state), None
+
+    params, state = jax.lax.scan(step, (params, tx.init(seen_by_init)), jnp.arange(900))[0]
+    return read(state.average.mean_model[0], params, Corrections())
+
+
+def settled(params, seen_by_init=None, sizes=1.0, pretrained=None):
+    """The spread as a share of that of fresh weights, and how the weights look by then."""
+    fresh, ones = matrices(UNTRAINED), jnp.ones((3, *SHAPE))
+    spread, trained = wander(params, seen_by_init or params, sizes * ones, pretrained)
+    return float(spread.relative / wander(fresh, fresh, ones, False).spread.relative), trained
+
+
+TRAINED, UNTRAINED = (laplace, laplace, jax.random.normal), (jax.random.normal,) * 3
+
+
+@pytest.mark.parametrize(
+    ("draws", "pretrained", "share"),
+    [(TRAINED, None, 1 / 8), (UNTRAINED, None, 1), (TRAINED, False, 1), (UNTRAINED, True, 1 / 8)],
+)
+def test_pretrained_weights_stray_an_eighth_as_far(draws, pretrained, share):
+    assert settled(matrices(draws), pretrained=pretrained)[0] == pytest.approx(share, 0.1)
+
+
+def test_weights_that_are_loaded_after_init_count():
+    assert settled(matrices(TRAINED), matrices(UNTRAINED))[0] == pytest.approx(1 / 8, 0.1)
+
+
+def test_a_fresh_head_on_a_frozen_backbone_gets_the_full_rate():
+    head_only = jnp.array([0, 0, 1.0])[:, None, None]
+    assert settled(matrices(TRAINED), sizes=head_only)[0] == pytest.approx(1, 0.1)
+
+
+def test_weights_that_grow_heavy_tails_in_the_run_are_not_pretrained():
+    uneven = np.random.default_rng(0).uniform(size=SHAPE).astype("float32")
+    share, trained = settled(matrices(UNTRAINED, size=1e-3), sizes=uneven)
+    assert trained and share == pytest.approx(1, 0.1)
