@@ -3,17 +3,25 @@
 from typing import NamedTuple
 
 from benchmarks.methods import ABLATIONS, METHODS
-from benchmarks.workloads import ABLATED, MAIN, SHORT, STUDY, WORKLOADS
+from benchmarks.workloads import ABLATED, MAIN, PRETRAINED, SHORT, STUDY, WORKLOADS
 
 # First run after the design of `auto` was frozen; docs/auto.md has the particulars.
-UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued")
+UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued", "bert-base", "dino")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
 UNTUNED_PEERS = ("prodigy", "dog", "schedule-free-adamw", "schedule-free-sgd")
 HALF_BUDGET = ("newbob-kaldi-half", "newbob-speechbrain-half", "cosine-half")
 SHORT_PEERS = ("cosine", "schedule-free")
-SHORT_AUTOS = ("auto", "auto-no-short-horizon", "auto-no-caution", "auto-no-limit")
+SHORT_AUTOS = (
+    "auto",
+    *(f"auto-no-{x}" for x in ("short-horizon", "caution", "limit", "early-push")),
+)
+PRETRAINED_JOBS = {
+    "auto": (-2.0, -1.0, 0.0, 1.0, 2.0),
+    "auto-no-pretrained": (0.0,),
+    **dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), (-0.5, 0.0, 0.5)),
+}
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
 STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
 # The paper's four rates span a decade, with the best one third.
@@ -50,6 +58,9 @@ EXPERIMENTS = {
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
+    "pretrained": [
+        Job(workload, *job) for workload in PRETRAINED for job in PRETRAINED_JOBS.items()
+    ],
     "paper": [
         Job("phones-sigmoid", method, PAPER_OFFSETS)
         for method in (*NEWBOBS, "nonmonotone", *PAPER_VARIANTS)

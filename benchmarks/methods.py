@@ -151,6 +151,7 @@ ABLATIONS = {
 }
 METHODS = {
     "auto": auto(nmlr.auto),
+    "auto-no-pretrained": auto(functools.partial(nmlr.auto, pretrained=False)),
     "auto-open-ended": auto(nmlr.auto, budgeted=False),
     **{name: auto(functools.partial(designed, design)) for name, design in ABLATIONS.items()},
     "nonmonotone": controlled(nmlr.nonmonotone),

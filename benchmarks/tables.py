@@ -19,7 +19,7 @@ from benchmarks.summary import (
     versus,
     worst,
 )
-from benchmarks.workloads import MAIN, SHORT, STUDY
+from benchmarks.workloads import MAIN, PRETRAINED, SHORT, STUDY
 
 Methods = dict[str, pd.DataFrame]
 Results = dict[str, Methods]
@@ -33,11 +33,15 @@ def _having(
     return ((name, results[name]) for name in among if set(needed) <= set(results.get(name, ())))
 
 
+def _labelled(name: str) -> str:
+    return name + (" (unseen)" if name in plan.UNSEEN else "")
+
+
 def auto_against_a_sweep(results: Results) -> Rows:
     for name, methods in _having(results, "auto", "cosine"):
         auto, peer = methods["auto"], best_of(methods, PEERS)
         yield {
-            "workload": name + (" (unseen)" if name in plan.UNSEEN else ""),
+            "workload": _labelled(name),
             "best tuned peer": f"{peer}: {spread(tuned(methods[peer]))}",
             "auto, worst rate": spread(worst(auto)),
             "worst vs that peer": versus(worst(auto), tuned(methods[peer])),
@@ -85,6 +89,22 @@ def short_runs(results: Results) -> Rows:
             auto: " / ".join(f"{pick(methods[auto]).test.mean():.4g}" for pick in (median, worst))
             for auto in plan.SHORT_AUTOS
         }
+
+
+def pretrained(results: Results) -> Rows:
+    for name, methods in _having(results, *plan.PRETRAINED_JOBS, among=PRETRAINED):
+        auto = methods["auto"]
+        for method in plan.PRETRAINED_JOBS:
+            runs, swept = methods[method], method in plan.SHORT_PEERS
+            shown = tuned(runs) if swept else median(runs)
+            rate = f"{shown.rate.iloc[0]:g}{' (edge)' * at_grid_edge(runs)}"
+            yield {
+                "workload": _labelled(name),
+                "method": f"{method}, tuned to {rate}" if swept else method,
+                "result": spread(shown),
+                "auto, median rate": "-" if runs is auto else versus(median(auto), shown),
+                "auto, worst rate": versus(worst(auto), shown),
+            }
 
 
 def one_workload(methods: Methods) -> Rows:

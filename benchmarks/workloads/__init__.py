@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.workloads import clicks, continuous, language, phones, vision
+from benchmarks.workloads import clicks, continuous, language, phones, transfer, vision
 from benchmarks.workloads.base import Setup, Workload
 
 
@@ -46,6 +46,11 @@ MAIN = {
     "clicks": Entry(clicks.clicks, -2.5, "excess millinats"),
     "continued": Entry(language.continued, -2.5, "bits per character"),
 }
+PRETRAINED = {
+    "bert-tiny": Entry(transfer.bert_tiny, -3, "nats"),
+    "bert-base": Entry(transfer.bert_base, -3.5, "nats"),
+    "dino": Entry(transfer.dino, -3.5, "nats"),
+}
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(
         functools.partial(vision.study, activation, optimizer, inputs),
@@ -74,7 +79,7 @@ SHORT = {
     f"{name}-300": MAIN[name]._replace(build=functools.partial(_in_300_steps, MAIN[name].build))
     for name in ABLATED
 }
-WORKLOADS = {**MAIN, **SHORT, **STUDY, "digits": Entry(vision.digits, 0)}
+WORKLOADS = {**MAIN, **PRETRAINED, **SHORT, **STUDY, "digits": Entry(vision.digits, 0)}
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,9 +1,11 @@
 """Tiny stand-ins for the data sets, in the real formats."""
 
 import gzip
+import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from scipy.io import wavfile
 
 
@@ -16,7 +18,7 @@ def write_idx(path, array):
 
 @pytest.fixture
 def corpus(tmp_path):
-    """One folder with a voice of three tones, IDX images of bars, and fortunes."""
+    """One folder with a voice of three tones, IDX images of bars, fortunes and glosses."""
     folder, rng = tmp_path / "corpus", np.random.default_rng(0)
     for name in ("wav", "lab"):
         (folder / name).mkdir(parents=True)
@@ -37,4 +39,42 @@ def corpus(tmp_path):
         "\n%\n".join(f"Saying {i} is as good as any." for i in range(200))
     )
     (folder / "sayings.dat").touch()
+    kinds = [("animal", 5), ("food", 13)] * 60
+    lines = [
+        f'{i:08} {number:02} n 01 word 0 000 | a {kind} of kind {i}; "an example"  \n'
+        for i, (kind, number) in enumerate(kinds)
+    ]
+    (folder / "data.noun").write_text("  1 The licence.\n" + "".join(lines))
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Every model is one narrow, random layer, under the names of both BERT's and DINOv2's."""
+    dense = [f"attention.{a}.{b}" for a in ("self", "attention") for b in ("query", "key", "value")]
+    dense += ["attention.output.dense", "intermediate.dense", "output.dense", "mlp.fc1", "mlp.fc2"]
+    norms = ["attention.output.LayerNorm", "output.LayerNorm", "norm1", "norm2"]
+    shapes = {
+        "embeddings.word_embeddings.weight": (110, 64),
+        "embeddings.position_embeddings.weight": (8, 64),
+        "embeddings.token_type_embeddings.weight": (2, 64),
+        "embeddings.position_embeddings": (1, 10, 64),
+        "embeddings.cls_token": (1, 1, 64),
+        "embeddings.mask_token": (1, 64),
+        **{f"encoder.layer.0.layer_scale{i}.lambda1": (64,) for i in (1, 2)},
+    }
+    layers = {
+        **{f"encoder.layer.0.{name}": (64, 64) for name in dense},
+        **{f"encoder.layer.0.{name}": (64,) for name in norms},
+        **dict.fromkeys(("embeddings.LayerNorm", "layernorm"), (64,)),
+        "embeddings.patch_embeddings.projection": (64, 3, 14, 14),
+    }
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": (64,)}
+    rng = np.random.default_rng(0)
+    weights = {name: rng.normal(0, 0.2, shape).astype("float32") for name, shape in shapes.items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    words = {"type": "WordLevel", "vocab": {"?": 100, "animal": 101, "food": 102}, "unk_token": "?"}
+    tokenizer = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": words}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: str(tmp_path / name))

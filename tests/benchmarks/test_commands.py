@@ -64,11 +64,13 @@ def test_phones(corpus, capsys):
         ("counts", "cosine"),
         ("clicks", "cosine"),
         ("continued", "cosine"),
+        ("bert-base", "cosine"),
+        ("dino", "cosine"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
 )
-def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, name, method):
+def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, hub, name, method):
     workload = workloads.build(name, workloads.Setup("quick", corpus))
     trainer = Trainer(workload, METHODS[method])
     first, second = (trainer.run(rate, 0) for rate in (0.03, 0.01))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import decoding
-from benchmarks.data import DataError, debian, images, speech, text
+from benchmarks.data import DataError, debian, glosses, images, speech, text
 
 
 def test_frames_get_the_phone_at_their_centre(corpus):
@@ -41,6 +41,7 @@ def test_alignments_as_editors_save_them(tmp_path):
         (speech.load, "lab/3.lab"),
         (images.load, "train-images-idx3-ubyte.gz"),
         (images.load, "t10k-labels-idx1-ubyte"),
+        (glosses.load, "data.noun"),
     ],
 )
 @pytest.mark.parametrize("damage", ["missing", "truncated", "garbage"])
@@ -91,6 +92,11 @@ def test_images_and_text(corpus):
     assert (len(y), len(heldout[1]), len(test[1])) == (250, 50, 300)
     assert (x[np.arange(250), 2 * y] == 1).all()
     assert bytes((text.load(corpus, 7)[0][0] + 31).tolist()) == b"Saying "
+
+
+def test_glosses_lose_their_examples_and_the_licence(corpus):
+    classes = glosses.load(corpus)
+    assert len(classes) == 120 and classes["a food of kind 1"] == 10
 
 
 def test_without_data_or_apt_the_message_says_what_to_do(tmp_path, monkeypatch):
