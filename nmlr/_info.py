@@ -39,6 +39,7 @@ class Info(NamedTuple):
     upstream_poisoned: jax.Array
     not_recovering: jax.Array
     misplaced: jax.Array
+    pretrained: jax.Array
 
     def as_dict(self, prefix: str = "") -> dict[str, Any]:
         """Python numbers for a logger (lists, for a batched state). Not jittable."""
@@ -54,7 +55,8 @@ class Info(NamedTuple):
             f"checks {self.checks}, cuts {self.cuts}, reverts {self.reverts}"
         )
         faults = [f"\n{name}: {advice}." for name, advice in _FAULTS.items() if getattr(self, name)]
-        return line + ("; done" if self.done else "") + "".join(faults)
+        marks = [f"; {name}" for name in ("pretrained", "done") if getattr(self, name)]
+        return "".join([line, *marks, *faults])
 
 
 def info(state: Any) -> Info:
@@ -109,6 +111,7 @@ def _info(
             upstream_poisoned=jnp.broadcast_to(poisoned, step.shape),
             not_recovering=has(ledger, _state.NOT_RECOVERING),
             misplaced=jnp.broadcast_to(misplaced, step.shape),
+            pretrained=has(ledger, _state.PRETRAINED),
         )
     )
 

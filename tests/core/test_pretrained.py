@@ -97,6 +97,13 @@ def test_pretrained_weights_stray_an_eighth_as_far(draws, pretrained, share):
     assert settled(matrices(draws), pretrained=pretrained)[0] == pytest.approx(share, 0.1)
 
 
+@pytest.mark.parametrize("draws", [TRAINED, UNTRAINED])
+def test_info_tells_what_the_first_check_found(draws):
+    tx, params = nmlr.auto(optax.sgd(1.0)), matrices(draws)
+    info = nmlr.info(tx.check(params, tx.init(params), 1.0)[1])
+    assert info.pretrained == ("pretrained" in str(info)) == (draws is TRAINED)
+
+
 def test_weights_that_are_loaded_after_init_count():
     assert settled(matrices(TRAINED), matrices(UNTRAINED))[0] == pytest.approx(1 / 8, 0.1)
 
