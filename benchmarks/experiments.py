@@ -20,7 +20,7 @@ SHORT_AUTOS = (
 PRETRAINED_JOBS = {
     "auto": (-2.0, -1.0, 0.0, 1.0, 2.0),
     "auto-no-pretrained": (0.0,),
-    **dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), (-0.5, 0.0, 0.5)),
+    **dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), (-1.0, -0.5, 0.0, 0.5)),
 }
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
 STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
