@@ -12,9 +12,7 @@ from nmlr._pacing import Pacing
 from nmlr._rule import REVERT, Rule
 from nmlr._spread import Corrections, Reading, Spread
 from nmlr._state import PRETRAINED, ControllerState, Ledger, Model, PackedLedger, flagged, has
-
-# On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
-_PRETRAINED_FACTOR = 8.0
+from nmlr._trees import select
 
 
 class Outcome(NamedTuple):
@@ -55,10 +53,10 @@ class Assessor:
         if "descent" in self.rule.extras:
             measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
         if "spread" in self.rule.extras:
-            strayed, trained = _spread.read(state.average.mean_model[0], params, self.corrections)
+            *spreads, trained = _spread.read(state.average.mean_model[0], params, self.corrections)
             sampled = state.average.num_samples > 0
-            strayed = jax.tree.map(lambda share: jnp.where(sampled, share, 0), strayed)
-            measured["spread"] = optax.tree.cast(Reading(strayed, trained), scale.dtype)
+            plain, strict = jax.tree.map(lambda share: jnp.where(sampled, share, 0), spreads)
+            measured["spread"] = optax.tree.cast(Reading(plain, strict, trained), scale.dtype)
         # The rest of the snapshot stays where it is, which may be host memory.
         sound = _snapshot.fetch(state.snapshot.best_model[1])
         state = state._replace(snapshot=None, average=None)
@@ -107,6 +105,5 @@ class Assessor:
         # ones tell whether the trained part is the one that moves.
         trained = reading.looks_trained > 0.5
         pretrained = jnp.where(ledger.num_checks == 0, trained, has(ledger, PRETRAINED))
-        factor = jnp.where(pretrained & trained, _PRETRAINED_FACTOR, 1)
         ledger = ledger._replace(flags=flagged(ledger.flags, PRETRAINED, pretrained))
-        return ledger, Spread(*(factor * share for share in reading.spread))
+        return ledger, select(pretrained & trained, reading.if_pretrained, reading.spread)

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _reductions, _trees
+from nmlr import _pretraining, _reductions, _trees
 
 _TINY = 1e-12  # Keeps ratios of squares within float32.
 # From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
 # would hide all other motion. Weight decay moves a mask, but true weights can be large too.
 _MASK, _STILL_MASK = 1e7, 100
-_VOTER = 1024  # Fewer elements say too little about a matrix's tails.
 
 
 class Corrections(NamedTuple):
@@ -34,6 +33,7 @@ class Spread(NamedTuple):
 
 class Reading(NamedTuple):
     spread: Spread
+    if_pretrained: Spread
     looks_trained: jax.Array
 
 
@@ -47,12 +47,12 @@ def read(mean: optax.Params, params: optax.Params, corrections: Corrections) -> 
     least_size, sluggish, straight, pretrained = corrections
     params, mean = jax.lax.stop_gradient((params, mean))
     pairs = zip(jax.tree.leaves(params), jax.tree.leaves(mean), strict=True)
-    trained = [(param, behind) for param, behind in pairs if _trees.is_inexact(param)]
-    sums = [(*_products(param, behind), _usual_size(behind)) for param, behind in trained]
+    inexact = [(param, behind) for param, behind in pairs if _trees.is_inexact(param)]
+    sums = [(*_products(param, behind), _usual_size(behind)) for param, behind in inexact]
     gaps, sizes, overlaps, fourths, counts, usual = (
         jnp.array([s[i] for s in sums], jnp.float32) for i in range(6)
     )
-    is_matrix = jnp.array([behind.ndim > 1 for _, behind in trained], bool)
+    is_matrix = jnp.array([behind.ndim > 1 for _, behind in inexact], bool)
     both = jnp.sum(jnp.sqrt(gaps) * jnp.sqrt(sizes))
     known = (both > 0) & jnp.isfinite(both)
     gap, both = jnp.where(known, gaps.sum(), 1), jnp.where(known, both, 1)
@@ -68,25 +68,11 @@ def read(mean: optax.Params, params: optax.Params, corrections: Corrections) -> 
 
     size = counted.sum()
     spread = Spread(against(size), against(jnp.maximum(size, jnp.where(gaps > 0, usual, 0).sum())))
-    if pretrained is not None:
-        return Reading(spread, jnp.array(pretrained))
-    voters = is_matrix & (counts >= _VOTER) & ((gaps > 0) | ~known)
-    return Reading(spread, _heavy_tailed(sizes, fourths, counts, voters))
-
-
-def _heavy_tailed(
-    squares: jax.Array, fourths: jax.Array, counts: jax.Array, voters: jax.Array
-) -> jax.Array:
-    """Whether most voters, and two at least, have clearly heavier tails than a normal sample.
-
-    Training gives matrices such tails, and the usual initialisers do not.
-    """
-    squares, counts = jnp.where(voters, jnp.maximum(squares, _TINY), 1), jnp.maximum(counts, 1)
-    kurtosis, standard_error = fourths / squares * (counts / squares), jnp.sqrt(24 / counts)
-    # An identity matrix with a little noise has a kurtosis of about its side.
-    heavy = (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
-    votes = jnp.count_nonzero(voters & heavy)
-    return (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
+    voters = is_matrix & ((gaps > 0) | ~known)
+    trained = _pretraining.trained_matrices(sizes, fourths, counts, voters)
+    typical = _pretraining.typical_spread(gaps, sizes, usual, trained & known)
+    strict = Spread(*(_pretraining.FACTOR * jnp.maximum(share, typical) for share in spread))
+    return Reading(spread, strict, trained.any() if pretrained is None else jnp.array(pretrained))
 
 
 def _usual_size(leaf: jax.Array) -> float:

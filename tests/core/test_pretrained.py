@@ -64,6 +64,31 @@ def test_it_takes_two_matrices_and_a_majority(heavy, fresh):
     assert not looks_trained(matrices((laplace,) * heavy + (FRESH["normal"],) * fresh))
 
 
+def strict_spread(sizes, gaps):
+    """Over the factor for pretrained weights, with these root mean squares for each matrix."""
+    unit = [x / jnp.sqrt(jnp.mean(x**2)) for x in matrices((laplace,) * 4)]
+    means = [size * x for size, x in zip(sizes, unit, strict=True)]
+    params = [x + gap * jnp.sign(x.T) for gap, x in zip(gaps, means, strict=True)]
+    return read(means, params, Corrections()).if_pretrained.relative / 8
+
+
+@given(st.floats(1, 15))
+def test_a_table_of_large_weights_does_not_hide_the_motion_of_the_rest(table):
+    typical = 0.01 / (0.2**3 * table) ** 0.25
+    assert strict_spread([table, 0.2, 0.2, 0.2], [0.01] * 4) == pytest.approx(typical, 1e-3)
+
+
+@given(st.floats(0.005, 0.5))
+def test_trained_matrices_count_as_they_are_down_to_a_quarter_of_the_usual_size(size):
+    counted = max(size, (2 / 64) ** 0.5 / 4)
+    assert strict_spread([size] * 4, [1e-3] * 4) == pytest.approx(1e-3 / counted, 1e-3)
+
+
+@pytest.mark.parametrize("creep", [0, 1e-6])
+def test_layers_that_hardly_move_do_not_hide_the_motion_of_the_rest(creep):
+    assert strict_spread([1] * 4, [creep, creep, 0.01, 0.01]) == pytest.approx(0.01, 1e-2)
+
+
 @functools.partial(jax.jit, static_argnames="pretrained")
 def wander(params, seen_by_init, sizes, pretrained):
     """A random walk with steps of `sizes`, while the held-out value keeps falling."""
@@ -82,7 +107,7 @@ def wander(params, seen_by_init, sizes, pretrained):
 def settled(params, seen_by_init=None, sizes=1.0, pretrained=None):
     """The spread as a share of that of fresh weights, and how the weights look by then."""
     fresh, ones = matrices(UNTRAINED), jnp.ones((3, *SHAPE))
-    spread, trained = wander(params, seen_by_init or params, sizes * ones, pretrained)
+    spread, _, trained = wander(params, seen_by_init or params, sizes * ones, pretrained)
     return float(spread.relative / wander(fresh, fresh, ones, False).spread.relative), trained
 
 
