@@ -50,6 +50,8 @@ PRETRAINED = {
     "bert-tiny": Entry(transfer.bert_tiny, -3, "nats"),
     "bert-base": Entry(transfer.bert_base, -3.5, "nats"),
     "dino": Entry(transfer.dino, -3.5, "nats"),
+    "t5": Entry(transfer.t5, -2, "nats"),
+    "gpt2": Entry(transfer.gpt2, -2.5, "nats"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(

@@ -13,9 +13,9 @@ from benchmarks.workloads import encoders, vision
 from benchmarks.workloads.base import Batch, Model, Setup, Workload, sample
 
 BERT_TINY, BERT_BASE = "google/bert_uncased_L-2_H-128_A-2", "google-bert/bert-base-uncased"
-DINO = "facebook/dinov2-small"
+DINO, T5, GPT2 = "facebook/dinov2-small", "google-t5/t5-small", "distilbert/distilgpt2"
 _SCORED = 2048  # The size of the held-out and test splits.
-_VOCABULARY, _PADDING, _UNKNOWN = 4096, 0, 100
+_VOCABULARY, _PADDING = 4096, 0
 
 
 def bert_tiny(setup: Setup) -> Workload:
@@ -29,7 +29,7 @@ def bert_base(setup: Setup) -> Workload:
 
 def dino(setup: Setup) -> Workload:
     depth, steps = setup.pick((1, 80), (2, 400), (12, 5000))
-    weights = _first_layers(hub.weights(DINO), depth, "layernorm.")
+    weights = _first_layers(DINO, "encoder.layer", depth, "embeddings.", "layernorm.")
     del weights["embeddings.mask_token"]
     train, heldout, test = vision.fashion(setup)
     first, places = np.split(weights["embeddings.position_embeddings"], [1], axis=1)
@@ -46,34 +46,69 @@ def dino(setup: Setup) -> Workload:
     return _classifier(encode, weights, splits, 10, steps=steps, watched=256)
 
 
+def t5(setup: Setup) -> Workload:
+    depth, steps = setup.pick((1, 80), (1, 300), (6, 5000))
+    weights = _first_layers(T5, "encoder.block", depth, "shared.", "encoder.final_layer_norm.")
+    weights, splits = _definitions(setup, T5, weights, "shared.weight", unknown=2)
+    return _reader(encoders.t5, depth, weights, splits, steps=steps, watched=128)
+
+
+def gpt2(setup: Setup) -> Workload:
+    depth, steps = setup.pick((1, 80), (1, 240), (6, 5000))
+    weights = _first_layers(GPT2, "h", depth, "wte.", "wpe.", "ln_f.")
+    # The causal masks are stored among the weights.
+    weights = {name: array for name, array in weights.items() if not name.endswith(".attn.bias")}
+    end_of_text = len(weights["wte.weight"]) - 1
+    weights, splits = _definitions(setup, GPT2, weights, "wte.weight", unknown=end_of_text)
+    return _reader(encoders.gpt2, depth, weights, splits, steps=steps, watched=96)
+
+
 def _bert(setup: Setup, model: str, depth: int, **settings: Any) -> Workload:
+    weights = _first_layers(model, "encoder.layer", depth, "embeddings.")
+    table = "embeddings.word_embeddings.weight"  # Both models have the base one's words.
+    weights, splits = _definitions(setup, BERT_BASE, weights, table, unknown=100)
+    return _reader(encoders.bert, depth, weights, splits, **settings)
+
+
+def _definitions(
+    setup: Setup, tokenizer: str, weights: dict[str, Any], table: str, unknown: int
+) -> tuple[dict[str, Any], list[Batch]]:
+    """The splits as tokens, and `weights` with the rows of `table` that they need."""
     classes = glosses.load(setup.data)
-    tokens = hub.token_ids(BERT_BASE, list(classes), setup.pick(8, 14, 64))  # Both share its words.
+    tokens = hub.token_ids(tokenizer, list(classes), setup.pick(8, 14, 64))
     tokens, labels = sample((tokens, np.array(list(classes.values()), np.int32)), None)
     cut = min(_SCORED, len(labels) // 4)
-    weights = _first_layers(hub.weights(model), depth)
     if setup.size != "full":  # The rows of rare words would take most of the optimizer's time.
-        table = weights["embeddings.word_embeddings.weight"]
-        uses = np.bincount(tokens[2 * cut :].ravel(), minlength=len(table))
-        kept = np.union1d(np.argsort(-uses, stable=True)[:_VOCABULARY], [_PADDING, _UNKNOWN])
-        tokens = np.searchsorted(kept, np.where(np.isin(tokens, kept), tokens, _UNKNOWN))
-        weights["embeddings.word_embeddings.weight"] = table[kept]
-
-    def encode(weights: encoders.Weights, tokens: jax.Array) -> jax.Array:
-        return encoders.bert(weights, depth, tokens)
-
+        uses = np.bincount(tokens[2 * cut :].ravel(), minlength=len(weights[table]))
+        kept = np.union1d(np.argsort(-uses, stable=True)[:_VOCABULARY], [_PADDING, unknown])
+        tokens = np.searchsorted(kept, np.where(np.isin(tokens, kept), tokens, unknown))
+        weights = {**weights, table: weights[table][kept]}
     parts = slice(2 * cut, None), slice(cut), slice(cut, 2 * cut)
-    splits = [(tokens[part], labels[part]) for part in parts]
+    return weights, [(tokens[part], labels[part]) for part in parts]
+
+
+def _reader(
+    encoder: Callable[..., jax.Array],
+    depth: int,
+    weights: dict[str, Any],
+    splits: Sequence[Batch],
+    **settings: Any,
+) -> Workload:
+    def encode(weights: encoders.Weights, tokens: jax.Array) -> jax.Array:
+        return encoder(weights, depth, tokens)
+
     return _classifier(encode, weights, splits, len(glosses.CLASSES), **settings)
 
 
-def _first_layers(published: dict[str, Any], depth: int, *also: str) -> dict[str, Any]:
-    wanted = ("embeddings.", *(f"encoder.layer.{index}." for index in range(depth)), *also)
-    renamed = {
-        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): array
-        for name, array in published.items()
-    }
+def _first_layers(model: str, stack: str, depth: int, *also: str) -> dict[str, Any]:
+    wanted = (*(f"{stack}.{index}." for index in range(depth)), *also)
+    renamed = {_plain(name): array for name, array in hub.weights(model).items()}
     return {name: array for name, array in renamed.items() if name.startswith(wanted)}
+
+
+def _plain(name: str) -> str:
+    name = name.removeprefix("bert.").removeprefix("transformer.")
+    return name.replace(".gamma", ".weight").replace(".beta", ".bias")
 
 
 def _classifier(

@@ -50,10 +50,11 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Every model is one narrow, random layer, under the names of both BERT's and DINOv2's."""
+    """Every model is one narrow, random layer, under the names that each of them uses."""
     dense = [f"attention.{a}.{b}" for a in ("self", "attention") for b in ("query", "key", "value")]
     dense += ["attention.output.dense", "intermediate.dense", "output.dense", "mlp.fc1", "mlp.fc2"]
     norms = ["attention.output.LayerNorm", "output.LayerNorm", "norm1", "norm2"]
+    t5 = "encoder.block.0.layer."
     shapes = {
         "embeddings.word_embeddings.weight": (110, 64),
         "embeddings.position_embeddings.weight": (8, 64),
@@ -62,11 +63,22 @@ def hub(tmp_path, monkeypatch):
         "embeddings.cls_token": (1, 1, 64),
         "embeddings.mask_token": (1, 64),
         **{f"encoder.layer.0.layer_scale{i}.lambda1": (64,) for i in (1, 2)},
+        **dict.fromkeys(("shared.weight", "wte.weight", "wpe.weight"), (110, 64)),
+        **{f"{t5}0.SelfAttention.{part}.weight": (64, 64) for part in "qkvo"},
+        **{f"{t5}1.DenseReluDense.{part}.weight": (64, 64) for part in ("wi", "wo")},
+        **{f"{t5}{i}.layer_norm.weight": (64,) for i in (0, 1)},
+        f"{t5}0.SelfAttention.relative_attention_bias.weight": (32, 1),
+        "encoder.final_layer_norm.weight": (64,),
+        "h.0.attn.c_attn.weight": (64, 192),
+        "h.0.attn.c_attn.bias": (192,),
     }
     layers = {
         **{f"encoder.layer.0.{name}": (64, 64) for name in dense},
         **{f"encoder.layer.0.{name}": (64,) for name in norms},
-        **dict.fromkeys(("embeddings.LayerNorm", "layernorm"), (64,)),
+        **dict.fromkeys(
+            ("embeddings.LayerNorm", "layernorm", "h.0.ln_1", "h.0.ln_2", "ln_f"), (64,)
+        ),
+        **dict.fromkeys(("h.0.attn.c_proj", "h.0.mlp.c_fc", "h.0.mlp.c_proj"), (64, 64)),
         "embeddings.patch_embeddings.projection": (64, 3, 14, 14),
     }
     for name, shape in layers.items():

@@ -66,6 +66,8 @@ def test_phones(corpus, capsys):
         ("continued", "cosine"),
         ("bert-base", "cosine"),
         ("dino", "cosine"),
+        ("t5", "cosine"),
+        ("gpt2", "cosine"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
