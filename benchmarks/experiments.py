@@ -6,7 +6,7 @@ from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import ABLATED, MAIN, PRETRAINED, SHORT, STUDY, WORKLOADS
 
 # First run after the design of `auto` was frozen; docs/auto.md has the particulars.
-UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued", "gpt2")
+UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued", "gpt2", "bert-fresh")
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")

@@ -52,6 +52,7 @@ PRETRAINED = {
     "dino": Entry(transfer.dino, -3.5, "nats"),
     "t5": Entry(transfer.t5, -2, "nats"),
     "gpt2": Entry(transfer.gpt2, -2.5, "nats"),
+    "bert-fresh": Entry(transfer.bert_fresh, -3, "nats"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(

@@ -1,5 +1,6 @@
 """Published models, cut to their first layers and fine-tuned whole under a new classifier."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,25 @@ _VOCABULARY, _PADDING = 4096, 0
 
 def bert_tiny(setup: Setup) -> Workload:
     return _bert(setup, BERT_TINY, 2, steps=setup.pick(80, 520, 20_000), watched=256)
+
+
+def bert_fresh(setup: Setup) -> Workload:
+    """The control: the tiny BERT as its authors initialised it, with nothing learnt."""
+    depth, steps = setup.pick((1, 80), (2, 1000), (2, 20_000))
+    workload = _bert(setup, BERT_TINY, depth, steps=steps, watched=256)
+
+    def init(seed: int) -> Model:
+        params, rng = workload.init(seed)[0], np.random.default_rng([seed, 1])
+
+        def drawn(name: str, array: np.ndarray) -> np.ndarray:
+            if array.ndim == 1:
+                return np.full_like(array, name.endswith("LayerNorm.weight"))
+            return rng.normal(0, 0.02, array.shape).astype(np.float32)
+
+        fresh = {name: drawn(name, array) for name, array in sorted(params["encoder"].items())}
+        return {**params, "encoder": fresh}, None
+
+    return dataclasses.replace(workload, init=init)
 
 
 def bert_base(setup: Setup) -> Workload:

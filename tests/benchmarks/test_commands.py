@@ -68,6 +68,7 @@ def test_phones(corpus, capsys):
         ("dino", "cosine"),
         ("t5", "cosine"),
         ("gpt2", "cosine"),
+        ("bert-fresh", "cosine"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
