@@ -40,7 +40,7 @@ def write(folder: Path, out: Path) -> Path:
         "auto against untuned optimizers": tables.untuned(results),
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
-        "Fine-tuning published models: nats": tables.pretrained(results),
+        "Published models: nats": tables.pretrained(results),
         "The paper: frame error, %": tables.paper(results, "test"),
         "The paper: phone error, %": tables.paper(results, "phone_error"),
         "The paper: variants of the rule, frame error, %": tables.paper_variants(results),
