@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
-from nmlr import _trees
-
 T = TypeVar("T")
 
 
@@ -40,12 +38,19 @@ def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
         return new() if condition else old
     if not jax.tree.leaves(old):
         return old
-    # XLA copies `old` unless the no-op is the false branch.
-    return jax.lax.cond(
-        _in_any_lane(condition),
-        lambda: _trees.select(_in_this_lane(condition), new(), old),
-        lambda: old,
-    )
+
+    def taken() -> T:
+        here = _in_this_lane(condition)
+
+        def choose(now: Any, before: Any) -> Any:
+            # Host arrays take no part in arithmetic, so they are refused under `vmap`.
+            settled = now is before or jax.typeof(now).memory_space == jax.memory.Space.Host
+            return now if settled else jnp.where(here, now, before)
+
+        return jax.tree.map(choose, new(), old)
+
+    # XLA copies `old` unless the no-op is the first branch, and on a GPU it swaps those of `cond`.
+    return jax.lax.switch(_in_any_lane(condition).astype(jnp.int32), [lambda: old, taken])
 
 
 def mean(value: T, axis_name: Hashable | None) -> T:

@@ -1,8 +1,9 @@
 """Acts on every rule's decisions, for checks inside `update` and for `tx.check` alike.
 
-An idle step copies nothing because each `when` hands its operand through untouched, and because
-each one that writes a buffer depends on those that read it: judge, then save, then restore, then
-the inner update. XLA copies whatever it cannot order.
+An idle step meets one `when`, since a GPU waits for the host at each. It copies nothing because
+each `when` hands its operand through untouched, and because each one that writes a buffer depends
+on those that read it: verify a revert, judge, save, restore, then the inner update. XLA copies
+whatever it cannot order.
 """
 
 import functools
@@ -105,8 +106,7 @@ class Engine:
 
         push = None
         if evaluate is not None:
-            state, push = self._sample_if_due(state, params)
-            state = self._check_if_due(state, params, evaluate, find_descent)
+            state, push = self._attend(state, params, evaluate, find_descent)
         step, inner_state = inner_update(state.inner_state)
         ledger = state.ledger.unpacked()
         scale, reverting = ledger.rate_scale, ledger.revert_steps_left > 0
@@ -141,7 +141,7 @@ class Engine:
         _inputs.check_placement(state)
         boxed = _locate.locate(state)
         _inputs.check_state(boxed, params, self.rule_template, self.options)
-        own = _locate.unboxed(boxed, self.rule_template)
+        own = self._retyped(_locate.unboxed(boxed, self.rule_template), params)
         model = (params, own.live_model_state)
 
         if self.options.axis_name is None:
@@ -181,64 +181,76 @@ class Engine:
         # A `where` fuses with the inner update; a branch here would break that.
         return _trees.select(reverting, back(), (updates, model_state))
 
-    def _is_due(self, state: ControllerState) -> jax.Array:
-        assert self.pacing is not None
-        first = state.ledger.unpacked().num_checks == 0
-        return first | self.pacing.due(state.num_updates, state.rule_state)
-
-    def _sample_if_due(
-        self, state: ControllerState, params: optax.Params
-    ) -> tuple[ControllerState, jax.Array | None]:
-        """Also returns this step's push, if the rule keeps an average."""
-        if self.pacing is None or self.pacing.sampling is None:
-            return state, None
-        ledger, sampling = state.ledger.unpacked(), self.pacing.sampling
-        settled = ledger.revert_steps_left == 0
-        due = self._is_due(state) | (sampling.due(state.num_updates) & settled)
-        model = (params, state.live_model_state)
-
-        def sample() -> tuple[Average, jax.Array]:
-            # Worked out in the branch, or XLA would repeat the sums in each leaf's update.
-            weight, push = sampling.weights(state.num_updates, has(ledger, INNER_PROMPT))
-            return with_sample(state.average, model, weight), push.astype(ledger.rate_scale.dtype)
-
-        average, push = when(due, sample, (state.average, jnp.zeros_like(ledger.rate_scale)))
-        return state._replace(average=average), push
-
-    def _check_if_due(
+    def _attend(
         self,
         state: ControllerState,
         params: optax.Params,
         evaluate: Callable[..., Any],
         find_descent: Callable[[optax.OptState], Any],
-    ) -> ControllerState:
-        ledger, due = state.ledger.unpacked(), self._is_due(state)
+    ) -> tuple[ControllerState, jax.Array | None]:
+        """Samples, checks and reverts as due. Also returns the push, if there is an average."""
+        assert self.pacing is not None
+        state = self._retyped(state, params)
+        ledger, sampling = state.ledger.unpacked(), self.pacing.sampling
+        due = (ledger.num_checks == 0) | self.pacing.due(state.num_updates, state.rule_state)
         reverting = ledger.revert_steps_left > 0
+
+        def checked(state: ControllerState) -> ControllerState:
+            check = functools.partial(self._check, state, params, due, evaluate, find_descent)
+            return when(due | reverting, check, state)
+
+        if sampling is None:
+            return checked(state), None
+        joins = due | (sampling.due(state.num_updates) & ~reverting)
+        no_push = jnp.zeros_like(ledger.rate_scale)
+
+        def sample() -> tuple[Average, jax.Array]:
+            # Worked out in the branch, or XLA would repeat the sums in each leaf's update.
+            weight, push = sampling.weights(state.num_updates, has(ledger, INNER_PROMPT))
+            average = with_sample(state.average, (params, state.live_model_state), weight)
+            return average, push.astype(no_push.dtype)
+
+        def sampled_and_checked() -> tuple[ControllerState, jax.Array]:
+            average, push = when(joins, sample, (state.average, no_push))
+            return checked(state._replace(average=average)), push
+
+        return when(joins | reverting, sampled_and_checked, (state, no_push))
+
+    def _check(
+        self,
+        state: ControllerState,
+        params: optax.Params,
+        due: jax.Array,
+        evaluate: Callable[..., Any],
+        find_descent: Callable[[optax.OptState], Any],
+    ) -> ControllerState:
+        """Makes a check if one is `due`, and takes a revert one step further."""
+        ledger = state.ledger.unpacked()
+        reverting = ledger.revert_steps_left > 0
+        verify = functools.partial(self._with_landing, ledger.flags, params, state)
+        flags = when(ledger.revert_steps_left == 1, verify, ledger.flags)
+        state = state._replace(ledger=ledger._replace(flags=flags).packed())
         model = state.average.mean_model if state.average else (params, state.live_model_state)
 
-        def judged(state: ControllerState) -> Outcome:
+        def judged() -> Outcome:
             descent = find_descent(state.inner_state)
             name = "The result of `heldout_fn`"
             return self.assess(state, params, model, name, evaluate(*model), descent)
 
-        def attend() -> Outcome:
-            outcome = when(due, functools.partial(judged, state), idle)
-            after = outcome.ledger.unpacked()
-            anew = due & (after.last_decision == REVERT)
-            left = jnp.where(
-                reverting & ~anew, ledger.revert_steps_left - 1, after.revert_steps_left
-            )
-            verify = functools.partial(self._with_landing, after.flags, params, state)
-            flags = when(ledger.revert_steps_left == 1, verify, after.flags)
-            return outcome._replace(
-                ledger=after._replace(revert_steps_left=left, flags=flags).packed()
-            )
-
         idle = Outcome(state.ledger, state.rule_state, due & False, due & False)
-        outcome = when(due | reverting, attend, idle)
+        outcome = when(due, judged, idle)
+        after = outcome.ledger.unpacked()
+        anew = due & (after.last_decision == REVERT)
+        left = jnp.where(reverting & ~anew, ledger.revert_steps_left - 1, after.revert_steps_left)
+        after = after._replace(revert_steps_left=left)
         # Undoes what the gradients of the rejected and half-restored params did to the inner state.
-        landed = reverting & (outcome.ledger.unpacked().revert_steps_left == 0)
-        return self._act(state, model, outcome, landed)
+        landed = reverting & (left == 0)
+        return self._act(state, model, outcome._replace(ledger=after.packed()), landed)
+
+    def _retyped(self, state: ControllerState, params: optax.Params) -> ControllerState:
+        model = (params, state.live_model_state)
+        snapshot = _snapshot.retyped(self.options, state.snapshot, model, state.inner_state)
+        return state._replace(snapshot=snapshot)
 
     def _with_landing(
         self, flags: jax.Array, params: optax.Params, state: ControllerState

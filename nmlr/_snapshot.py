@@ -24,16 +24,17 @@ def saved(
     options: Options, old: Snapshot, new: Snapshot, model: jax.Array, inner_state: jax.Array
 ) -> Snapshot:
     """`old`, with the `model` and the `inner_state` of `new` as asked."""
-    # An inner state may widen its dtypes at its first update.
-    old = _trees.like(old, _trees.cast_like(new, old))
-    new = _trees.like(old, new)
 
     def part(wanted: jax.Array, now: Any, before: Any) -> Any:
-        if options.offload:  # Host arrays take no part in arithmetic, and `when` may select.
-            return jax.lax.cond(_outside_vmap(wanted), lambda: stored(options, now), lambda: before)
+        wanted = _outside_vmap(wanted) if options.offload else wanted
         return _devices.when(wanted, lambda: stored(options, now), before)
 
-    return Snapshot(*map(part, (model, inner_state), new, old))
+    return Snapshot(*map(part, (model, inner_state), _trees.like(old, new), old))
+
+
+def retyped(options: Options, snapshot: Snapshot, model: Model, inner_state: Any) -> Snapshot:
+    """`snapshot` in the live dtypes: an inner state may widen its own at its first update."""
+    return _trees.like(snapshot, _trees.cast_like(contents(options, model, inner_state), snapshot))
 
 
 @jax.custom_batching.custom_vmap

@@ -195,3 +195,10 @@ def test_a_step_needs_little_scratch_memory(rule, inner):
 
     extra = scratch(rule(inner, every=10, heldout_fn=objective)) - scratch(inner)
     assert extra <= 0.35 * sum(w.nbytes for w in params)
+
+
+@each_rule
+def test_a_step_between_checks_meets_one_branch(rule):
+    tx = unstable(rule, heldout_fn=loss)
+    text = jax.jit(stepper(tx)).lower(start(), tx.init(start())).compile().as_text()
+    assert text[text.index("\nENTRY") :].count(" conditional(") == 1
