@@ -172,9 +172,10 @@ def parser() -> argparse.ArgumentParser:
     command(run_surface)("--plot", type=output, default=Path("surface.png"))
     command(run_faults)
     add = command(run_cost)
-    suites = [*cost.SUITES, "checks", "runs", "memory"]
-    # "workloads" fetches data sets, so it runs only when named.
-    many(add, "--suites", [*suites, "workloads"], default=suites[1:])
+    suites = [*cost.SUITES, "checks", "runs", "memory", "workloads"]
+    # "batches" takes hours on a CPU, and "workloads" fetches data sets.
+    usual = [suite for suite in suites if suite not in ("quick", "batches", "workloads")]
+    many(add, "--suites", suites, default=usual)
     add("--with-tests", action="store_true", help="first run the tests that use devices")
     add("--rounds", type=above(1), default=40)
     add("--out", type=output, help="a Markdown file for the tables")

@@ -26,6 +26,18 @@ def _in_step(factory: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return functools.partial(factory, every=NEVER, **options)
 
 
+def _idle_branches(count: int, inner: Any, **_: Any) -> Any:
+    """`inner`, beside `count` branches in a row that are never taken and touch no params."""
+
+    def update(updates: Any, state: jax.Array, params: Any = None) -> tuple[Any, jax.Array]:
+        for _ in range(count):
+            # A sort, since XLA would turn a branch around less into a select.
+            state = jax.lax.cond(state[0] > 0, jnp.sort, lambda same: same, state)
+        return updates, state
+
+    return optax.chain(inner, optax.GradientTransformation(lambda _: jnp.zeros(8), update))
+
+
 CONTROLLERS: dict[str, Callable[..., Any]] = {
     "nonmonotone": _in_step(nmlr.nonmonotone),
     "last link": lambda inner, **options: optax.chain(
@@ -42,6 +54,8 @@ CONTROLLERS: dict[str, Callable[..., Any]] = {
     "armijo": _in_step(nmlr.nonmonotone, armijo=1e-4),
     "params only": _in_step(nmlr.nonmonotone, snapshot="params"),
     "offload": _in_step(nmlr.nonmonotone, offload=True),
+    "1 idle cond": functools.partial(_idle_branches, 1),
+    "4 idle conds": functools.partial(_idle_branches, 4),
 }
 
 
@@ -88,6 +102,11 @@ SUITES = {
         Case("100k", mode="scan"),
     ],
     "devices": [Case("2M", 128, mode=mode) for mode in ("pmap", "sharded")],
+    "branches": [Case(batch=256, controllers=("1 idle cond", "4 idle conds"))],
+    "batches": [
+        Case("swb300", batch, controllers=("nonmonotone", "tx.check", "auto"))
+        for batch in (2048, 16384)
+    ],
 }
 
 

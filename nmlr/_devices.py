@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
+from nmlr import _trees
+
 T = TypeVar("T")
 
 
@@ -31,26 +33,45 @@ def _keep_lanes(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Arra
     return condition, True
 
 
+@jax.custom_batching.custom_vmap
+def _or_in_lanes(condition: jax.Array) -> jax.Array:
+    return condition
+
+
+@_or_in_lanes.def_vmap
+def _always(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return jnp.array(True), False
+
+
 def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
     """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
-    if not isinstance(condition, jax.core.Tracer):
-        # An eager `cond` would compile its branches at every call.
+    if _is_known(condition):
         return new() if condition else old
+    return _branch(
+        _in_any_lane(condition), lambda: _trees.select(_in_this_lane(condition), new(), old), old
+    )
+
+
+def shortcut(needed: jax.Array, new: Callable[[], T], old: T) -> T:
+    """`new()`, which is skipped unless `needed`, and must then equal `old`.
+
+    Under `vmap` it is never skipped: XLA would copy what the lanes choose between inside it.
+    """
+    if _is_known(needed):
+        return new() if needed else old
+    return _branch(_or_in_lanes(needed), new, old)
+
+
+def _is_known(condition: jax.Array) -> bool:
+    """Whether Python can branch on it; an eager branch in JAX is compiled at every call."""
+    return not isinstance(condition, jax.core.Tracer)
+
+
+def _branch(condition: jax.Array, new: Callable[[], T], old: T) -> T:
     if not jax.tree.leaves(old):
         return old
-
-    def taken() -> T:
-        here = _in_this_lane(condition)
-
-        def choose(now: Any, before: Any) -> Any:
-            # Host arrays take no part in arithmetic, so they are refused under `vmap`.
-            settled = now is before or jax.typeof(now).memory_space == jax.memory.Space.Host
-            return now if settled else jnp.where(here, now, before)
-
-        return jax.tree.map(choose, new(), old)
-
     # XLA copies `old` unless the no-op is the first branch, and on a GPU it swaps those of `cond`.
-    return jax.lax.switch(_in_any_lane(condition).astype(jnp.int32), [lambda: old, taken])
+    return jax.lax.switch(condition.astype(jnp.int32), [lambda: old, new])
 
 
 def mean(value: T, axis_name: Hashable | None) -> T:

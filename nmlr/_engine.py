@@ -1,6 +1,6 @@
 """Acts on every rule's decisions, for checks inside `update` and for `tx.check` alike.
 
-An idle step meets one `when`, since a GPU waits for the host at each. It copies nothing because
+An idle step meets one branch, since a GPU waits for the host at each. It copies nothing because
 each `when` hands its operand through untouched, and because each one that writes a buffer depends
 on those that read it: verify a revert, judge, save, restore, then the inner update. XLA copies
 whatever it cannot order.
@@ -17,7 +17,7 @@ import optax
 from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees
 from nmlr._assessor import Assessor, Outcome
 from nmlr._average import with_sample
-from nmlr._devices import when
+from nmlr._devices import shortcut, when
 from nmlr._options import Options
 from nmlr._pacing import Average, Pacing
 from nmlr._probes import momentum_flags, warmup_end
@@ -197,7 +197,7 @@ class Engine:
 
         def checked(state: ControllerState) -> ControllerState:
             check = functools.partial(self._check, state, params, due, evaluate, find_descent)
-            return when(due | reverting, check, state)
+            return shortcut(due | reverting, check, state)
 
         if sampling is None:
             return checked(state), None
@@ -214,7 +214,7 @@ class Engine:
             average, push = when(joins, sample, (state.average, no_push))
             return checked(state._replace(average=average)), push
 
-        return when(joins | reverting, sampled_and_checked, (state, no_push))
+        return shortcut(joins | reverting, sampled_and_checked, (state, no_push))
 
     def _check(
         self,
@@ -224,7 +224,7 @@ class Engine:
         evaluate: Callable[..., Any],
         find_descent: Callable[[optax.OptState], Any],
     ) -> ControllerState:
-        """Makes a check if one is `due`, and takes a revert one step further."""
+        """Makes a check if one is `due`, and takes a revert one step on; else changes nothing."""
         ledger = state.ledger.unpacked()
         reverting = ledger.revert_steps_left > 0
         verify = functools.partial(self._with_landing, ledger.flags, params, state)

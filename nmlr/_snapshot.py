@@ -26,7 +26,8 @@ def saved(
     """`old`, with the `model` and the `inner_state` of `new` as asked."""
 
     def part(wanted: jax.Array, now: Any, before: Any) -> Any:
-        wanted = _outside_vmap(wanted) if options.offload else wanted
+        if options.offload:  # Host arrays take no part in arithmetic, and `when` may select.
+            return _devices.shortcut(_outside_vmap(wanted), lambda: stored(options, now), before)
         return _devices.when(wanted, lambda: stored(options, now), before)
 
     return Snapshot(*map(part, (model, inner_state), _trees.like(old, new), old))

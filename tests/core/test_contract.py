@@ -177,10 +177,12 @@ def test_a_run_can_be_differentiated():
     )
 
 
-@main_rules
-@pytest.mark.parametrize("inner", [optax.sgd(0.1), optax.adam(0.1)], ids=["sgd", "adam"])
-def test_a_step_needs_little_scratch_memory(rule, inner):
-    params = [jnp.zeros((256, 256))] * 8
+def extra_scratch(rule, inner, mapped=lambda function: function, lanes=()):
+    """Temporary memory of a step beyond the bare optimizer's, in copies of the params.
+
+    A GPU updates leaves of one shape in one kernel, so the gradients' one copy is not counted.
+    """
+    params = [jnp.zeros((*lanes, 256, 256))] * 8
 
     def objective(params):
         return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, jnp.ones((4, 256))).sum()
@@ -190,11 +192,23 @@ def test_a_step_needs_little_scratch_memory(rule, inner):
             updates, state = tx.update(jax.grad(objective)(params), state, params)
             return optax.apply_updates(params, updates), state
 
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params)).compile()
+        jitted = jax.jit(mapped(step), donate_argnums=(0, 1))
+        compiled = jitted.lower(params, mapped(tx.init)(params)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     extra = scratch(rule(inner, every=10, heldout_fn=objective)) - scratch(inner)
-    assert extra <= 0.35 * sum(w.nbytes for w in params)
+    return extra / sum(w.nbytes for w in params) - (jax.default_backend() == "gpu")
+
+
+@main_rules
+@pytest.mark.parametrize("inner", [optax.sgd(0.1), optax.adam(0.1)], ids=["sgd", "adam"])
+def test_a_step_needs_little_scratch_memory(rule, inner):
+    assert extra_scratch(rule, inner) <= 0.35
+
+
+@main_rules
+def test_lanes_copy_no_state_to_choose_between_checking_and_not(rule):
+    assert extra_scratch(rule, optax.adam(0.1), jax.vmap, lanes=(2,)) <= 0.35
 
 
 @each_rule
