@@ -53,9 +53,9 @@ def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
 
 
 def shortcut(needed: jax.Array, new: Callable[[], T], old: T) -> T:
-    """`new()`, which is skipped unless `needed`, and must then equal `old`.
+    """`new()` if `needed`, else `old`; but always `new()` under `vmap`, to choose for each lane.
 
-    Under `vmap` it is never skipped: XLA would copy what the lanes choose between inside it.
+    A branch around the lanes' own choices would make XLA copy what they choose between.
     """
     if _is_known(needed):
         return new() if needed else old
