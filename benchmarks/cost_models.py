@@ -26,7 +26,7 @@ WIDTHS = {
     "swb300 x 10": (540, *[6912] * 5, 864, 9300),
 }
 SCANNED_STEPS = 10
-Stepper = tuple[functools.partial[Any], tuple[Any, Any]]
+type Stepper = tuple[functools.partial[Any], tuple[Any, Any]]
 
 
 def build(

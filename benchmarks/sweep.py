@@ -14,7 +14,7 @@ from benchmarks.methods import METHODS
 from benchmarks.training import Trainer
 from benchmarks.workloads.base import Setup
 
-Runs = list[tuple[float, int]]
+type Runs = list[tuple[float, int]]
 
 
 def sweep(jobs: list[Job], setup: Setup, seeds: int, folder: Path, workers: int) -> None:

@@ -21,8 +21,8 @@ from benchmarks.summary import (
 )
 from benchmarks.workloads import MAIN, PRETRAINED, SHORT, STUDY
 
-Methods = dict[str, pd.DataFrame]
-Results = dict[str, Methods]
+type Methods = dict[str, pd.DataFrame]
+type Results = dict[str, Methods]
 Rows = Iterator[dict[str, Any]]
 PEERS = (*plan.TUNED_PEERS, *plan.ADAPTIVE_PEERS)
 

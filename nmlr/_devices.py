@@ -1,15 +1,13 @@
 """Branches and values on which all replicas and `vmap` lanes agree."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
 from nmlr import _trees
-
-T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
@@ -43,7 +41,7 @@ def _always(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, b
     return jnp.array(True), False
 
 
-def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
+def when[T](condition: jax.Array, new: Callable[[], T], old: T) -> T:
     """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
     if _is_known(condition):
         return new() if condition else old
@@ -52,7 +50,7 @@ def when(condition: jax.Array, new: Callable[[], T], old: T) -> T:
     )
 
 
-def shortcut(needed: jax.Array, new: Callable[[], T], old: T) -> T:
+def shortcut[T](needed: jax.Array, new: Callable[[], T], old: T) -> T:
     """`new()` if `needed`, else `old`; but always `new()` under `vmap`, to choose for each lane.
 
     A branch around the lanes' own choices would make XLA copy what they choose between.
@@ -67,14 +65,14 @@ def _is_known(condition: jax.Array) -> bool:
     return not isinstance(condition, jax.core.Tracer)
 
 
-def _branch(condition: jax.Array, new: Callable[[], T], old: T) -> T:
+def _branch[T](condition: jax.Array, new: Callable[[], T], old: T) -> T:
     if not jax.tree.leaves(old):
         return old
     # XLA copies `old` unless the no-op is the first branch, and on a GPU it swaps those of `cond`.
     return jax.lax.switch(condition.astype(jnp.int32), [lambda: old, new])
 
 
-def mean(value: T, axis_name: Hashable | None) -> T:
+def mean[T](value: T, axis_name: Hashable | None) -> T:
     """The mean over replicas; a NaN on one is a NaN on all."""
     return value if axis_name in (None, ()) else jax.lax.pmean(value, axis_name)
 

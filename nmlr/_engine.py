@@ -8,7 +8,7 @@ whatever it cannot order.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from nmlr._probes import momentum_flags, warmup_end
 from nmlr._rule import REVERT, Rule
 from nmlr._state import INNER_PROMPT, REVERT_FAILED, ControllerState, Model, flagged, has
 from nmlr._tempering import tempered
-
-S = TypeVar("S")
 
 
 class Engine:
@@ -124,7 +122,7 @@ class Engine:
         state = state._replace(inner_state=inner_state, live_model_state=model_state)
         return _steps.guarded(scaled, params, reverting), state
 
-    def check(
+    def check[S](
         self, params: optax.Params, state: S, value: Any, *, descent: Any = None
     ) -> tuple[optax.Params, S]:
         """Judges `value`, the held-out result of `params`, and reverts at once if need be.

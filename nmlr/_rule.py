@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 KEEP, CUT, REVERT = 0, 1, 2
 
-Verdict = tuple[Any, Any, Any, Any]
+type Verdict = tuple[Any, Any, Any, Any]
 
 
 class Rule(NamedTuple):

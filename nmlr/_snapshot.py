@@ -30,7 +30,11 @@ def saved(
             return _devices.shortcut(_outside_vmap(wanted), lambda: stored(options, now), before)
         return _devices.when(wanted, lambda: stored(options, now), before)
 
-    return Snapshot(*map(part, (model, inner_state), _trees.like(old, new), old))
+    new = _trees.like(old, new)
+    return Snapshot(
+        part(model, new.best_model, old.best_model),
+        part(inner_state, new.inner_leaves, old.inner_leaves),
+    )
 
 
 def retyped(options: Options, snapshot: Snapshot, model: Model, inner_state: Any) -> Snapshot:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-Model = tuple[optax.Params, Any]  # The params and the model state.
+type Model = tuple[optax.Params, Any]  # The params and the model state.
 
 # Bits of `Ledger.flags`.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
@@ -33,7 +33,7 @@ class Ledger(NamedTuple):
     flags: jax.Array
     revert_steps_left: jax.Array
 
-    def packed(self) -> "PackedLedger":
+    def packed(self) -> "PackedLedger":  # noqa: UP037 (GPU images lag behind in Python.)
         return PackedLedger(jnp.stack(self[:4], -1), jnp.stack(self[4:], -1))
 
 

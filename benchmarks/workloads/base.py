@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-Batch = tuple[Any, ...]
-Model = tuple[optax.Params, Any]  # Params, and BatchNorm statistics or None.
+type Batch = tuple[Any, ...]
+type Model = tuple[optax.Params, Any]  # Params, and BatchNorm statistics or None.
 
 
 class Setup(NamedTuple):

@@ -47,7 +47,7 @@ def teacher(setup: Setup) -> Workload:
     """A student network copies a small random one, without noise."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100_000, 8))
-    y = np.tanh(x @ rng.normal(size=(8, 8)) / 8**0.5) @ rng.normal(size=8)
+    y: Any = np.tanh(x @ rng.normal(size=(8, 8)) / 8**0.5) @ rng.normal(size=8)
     return _regression(setup, MLP((32, 32, 1), nn.tanh), x.astype(np.float32), y, "momentum")
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Weights = dict[str, jax.Array]
+type Weights = dict[str, jax.Array]
 PATCH, _HEAD_WIDTH = 14, 64
 
 

@@ -150,7 +150,6 @@ def test_a_nan_on_one_shard_reverts_all_and_hangs_none(rule):
     assert (w == w[0]).all() and abs(w[0]) < 0.1
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="jit drops memory kinds on older CPUs")
 def test_an_offloaded_snapshot_stays_sharded():
     tx = nmlr.nonmonotone(optax.adam(1.0), offload=True)
     with jax.set_mesh(mesh_of()):

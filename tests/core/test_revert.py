@@ -142,7 +142,6 @@ def test_a_params_only_snapshot_restarts_moments_but_not_schedules():
     assert state.snapshot.inner_leaves == ()
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="jit drops memory kinds on older CPUs")
 def test_an_offloaded_snapshot_stays_on_the_host_and_changes_no_result():
     run = functools.partial(nmlr.nonmonotone, optax.adam(5.0), every=4, heldout_fn=loss)
     params, state = jax.jit(lambda: train(run(offload=True)))()
