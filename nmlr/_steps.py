@@ -43,7 +43,8 @@ def redirected(
 
     def redirect_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
         lead = _trees.widened(param) - _trees.widened(behind)
-        shift = multiple.astype(lead.dtype) * jnp.where(onward & (update == 0), 0, lead)
+        # A select on `lead` would slow Adam's step. `guarded` clears the NaN of an infinite lead.
+        shift = jnp.where(onward & (update == 0), 0, multiple.astype(lead.dtype)) * lead
         further = jnp.where(onward & (update != 0), update, 0) + shift.astype(update.dtype)
         # A CPU turns one select on a scalar into a branch, and so skips the read of `anchor` on
         # most steps. Give it a second, and it may choose the wrong one.
