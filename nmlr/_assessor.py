@@ -10,9 +10,8 @@ from nmlr import _devices, _inner, _inputs, _judge, _poison, _snapshot, _spread,
 from nmlr._options import Options
 from nmlr._pacing import Pacing
 from nmlr._rule import REVERT, Rule
-from nmlr._spread import Corrections, Reading, Spread
-from nmlr._state import PRETRAINED, ControllerState, Ledger, Model, PackedLedger, flagged, has
-from nmlr._trees import select
+from nmlr._spread import Corrections
+from nmlr._state import ControllerState, Model, PackedLedger
 
 
 class Outcome(NamedTuple):
@@ -53,10 +52,9 @@ class Assessor:
         if "descent" in self.rule.extras:
             measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
         if "spread" in self.rule.extras:
-            *spreads, trained = _spread.read(state.average.mean_model[0], params, self.corrections)
-            sampled = state.average.num_samples > 0
-            plain, strict = jax.tree.map(lambda share: jnp.where(sampled, share, 0), spreads)
-            measured["spread"] = optax.tree.cast(Reading(plain, strict, trained), scale.dtype)
+            mean = state.average.mean_model[0]
+            reading = _spread.read(mean, params, self.corrections, state.average.num_samples > 0)
+            measured["spread"] = optax.tree.cast(reading, scale.dtype)
         # The rest of the snapshot stays where it is, which may be host memory.
         sound = _snapshot.fetch(state.snapshot.best_model[1])
         state = state._replace(snapshot=None, average=None)
@@ -90,7 +88,7 @@ class Assessor:
             warming = _inner.schedule_step(state.inner_state) < state.warmup_end
         extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
         if "spread" in extras:
-            ledger, extras["spread"] = self._heeding_pretraining(ledger, extras["spread"])
+            ledger, extras["spread"] = _spread.applicable(extras["spread"], ledger)
         ledger, rule_state, improved = _judge.judge(
             self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )
@@ -99,11 +97,3 @@ class Assessor:
         )
         packed = ledger._replace(revert_steps_left=left).packed()
         return Outcome(packed, rule_state, improved | first, (improved | first) & settled)
-
-    def _heeding_pretraining(self, ledger: Ledger, reading: Reading) -> tuple[Ledger, Spread]:
-        # Any model comes to look trained, so only the first check can tell that it came so. Later
-        # ones tell whether the trained part is the one that moves.
-        trained = reading.looks_trained > 0.5
-        pretrained = jnp.where(ledger.num_checks == 0, trained, has(ledger, PRETRAINED))
-        ledger = ledger._replace(flags=flagged(ledger.flags, PRETRAINED, pretrained))
-        return ledger, select(pretrained & trained, reading.if_pretrained, reading.spread)

@@ -72,8 +72,8 @@ def auto(
       inner: The optimizer to wrap, with a constant rate; or None to be the last link of a chain.
       total_steps: How many times `update` will be called; later calls move nothing. Without it,
         the run anneals when progress stalls, and `done` says when to stop.
-      pretrained: Whether the weights that move were trained before, and so need a far lower rate.
-        By default it is read from the weights.
+      pretrained: Whether the weights that move were trained before, or adapt such weights, and so
+        need a far lower rate. By default it is read from the weights.
       **options: `heldout_fn` and the others of `nmlr.control`, except `every` and `warmup`.
 
     Example:

@@ -107,8 +107,9 @@ def wander(params, seen_by_init, sizes, pretrained):
 def settled(params, seen_by_init=None, sizes=1.0, pretrained=None):
     """The spread as a share of that of fresh weights, and how the weights look by then."""
     fresh, ones = matrices(UNTRAINED), jnp.ones((3, *SHAPE))
-    spread, _, trained = wander(params, seen_by_init or params, sizes * ones, pretrained)
-    return float(spread.relative / wander(fresh, fresh, ones, False).spread.relative), trained
+    reading = wander(params, seen_by_init or params, sizes * ones, pretrained)
+    share = reading.spread.relative / wander(fresh, fresh, ones, False).spread.relative
+    return float(share), reading.looks_trained
 
 
 TRAINED, UNTRAINED = (laplace, laplace, jax.random.normal), (jax.random.normal,) * 3

@@ -1,0 +1,65 @@
+"""Tells deep normalised networks and adapters, which need lower rates. An entry is a leaf's."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+type Shapes = list[tuple[int, ...]]
+
+ADAPTER_FACTOR = 4.0  # On the spread: adapters look new, but they move trained weights.
+_THIN = 8  # An adapter's least long side over its rank. A block's wide layer has about 4.
+_SHALLOW, _DEEP = 10, 30  # In matrices.
+_MATRIX = 256  # A smaller one may be the biases of attention heads.
+_LEAST_SIZE = 0.4
+
+
+def unit_gains(shapes: Shapes, squares: jax.Array, fourths: jax.Array) -> jax.Array:
+    """The leaves of ones, as in a fresh normalisation layer. Signs aside, none else sums so."""
+    elements = jnp.array([float(math.prod(shape)) for shape in shapes], jnp.float32)
+    return (squares == elements) & (fourths == elements) & (elements > 1)
+
+
+def for_depth(shapes: Shapes, moving: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In a normalised network, factors on the spread and on the least size of a matrix.
+
+    The motions of the layers add up, and too much stalls the network for good while its loss still
+    falls. Nor need its small weights grow.
+    """
+    rows = {shape for shape in shapes if len(shape) == 2 and shape[0] < shape[1]}
+    # `scan` stacks layers along a first axis, which their matrices then share with their gains.
+    stacks = {shape[0] for shape in shapes if len(shape) > 2 and (shape[0], shape[-1]) in rows}
+
+    def matrices(shape: tuple[int, ...]) -> int:
+        layers, shape = (shape[0], shape[1:]) if shape and shape[0] in stacks else (1, shape)
+        return layers if len(shape) > 1 and math.prod(shape) >= _MATRIX else 0
+
+    count = jnp.where(
+        moving, jnp.array([matrices(shape) for shape in shapes], jnp.float32), 0
+    ).sum()
+    factor = jnp.clip(count, _SHALLOW, _DEEP) / _SHALLOW
+    return factor, jnp.maximum(1 / factor**2, _LEAST_SIZE)
+
+
+def has_fresh_adapters(shapes: Shapes, zero: jax.Array, gains: jax.Array) -> jax.Array:
+    """Whether two thin matrices or more are zero, beside as many drawn ones of their rank."""
+    ranks, found = [_rank(shape) for shape in shapes], jnp.array(False)
+    for rank in sorted({rank for rank in ranks if rank and ranks.count(rank) >= 4}):
+        alike = jnp.array([each == rank for each in ranks])
+        zeros = jnp.count_nonzero(alike & zero)
+        found |= (zeros >= 2) & (zeros <= jnp.count_nonzero(alike & ~zero & ~gains))
+    return found
+
+
+def mostly_thin(shapes: Shapes, matrices: jax.Array) -> jax.Array:
+    thin = matrices & jnp.array([_rank(shape) > 0 for shape in shapes], bool)
+    return 2 * jnp.count_nonzero(thin) > jnp.count_nonzero(matrices)
+
+
+def _rank(shape: tuple[int, ...]) -> int:
+    """The short side of a thin matrix or of a stack of them, or else 0."""
+    if len(shape) not in (2, 3):
+        return 0
+    short, long = sorted(shape[-2:])
+    # A longer first axis is no stack: it is the input of a projection to attention heads.
+    return short if 1 < short <= long / _THIN and math.prod(shape[:-2]) < long else 0

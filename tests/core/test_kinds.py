@@ -1,0 +1,131 @@
+"""`auto` tells deep normalised networks and adapters, and gives them lower rates."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nmlr
+from nmlr import _kinds
+from nmlr._spread import Corrections, read
+
+
+def drawn(*shape):
+    return np.random.default_rng(shape).normal(0, 0.02, shape).astype("float32")
+
+
+def zeros(*shape):
+    return np.zeros(shape, "float32")
+
+
+def block(width, heads):
+    """The shapes in a Flax transformer layer: six matrices, their biases, and two norms."""
+    size = width // heads
+    attention = [(width, heads, size), (heads, size)] * 3 + [(heads, size, width), (width,)]
+    return [*attention, (width, 4 * width), (4 * width,), (4 * width, width), *[(width,)] * 5]
+
+
+def depth_factor(shapes, moving=True):
+    return _kinds.for_depth(shapes, jnp.full(len(shapes), moving))[0]
+
+
+@given(st.integers(2, 8), st.sampled_from([32, 128]), st.sampled_from([1, 2, 8]))
+def test_depth_counts_the_matrices_whether_or_not_they_are_stacked(layers, width, heads):
+    head = [(width, width // heads)]  # As wide as an attention head, so that it might mislead.
+    apart = depth_factor(block(width, heads) * layers)
+    stacked = depth_factor([(layers, *shape) for shape in block(width, heads)])
+    assert apart == stacked == pytest.approx(min(0.6 * layers, 3))
+    assert depth_factor(block(width, heads) * layers + head) <= apart + 0.11
+
+
+def test_frozen_layers_add_no_depth():
+    assert depth_factor(block(32, 2) * 8, moving=False) == 1
+
+
+@pytest.mark.parametrize(
+    ("leaf", "found"),
+    [
+        (np.ones(32), True),
+        (np.ones((96, 1024), jnp.bfloat16), True),
+        (np.ones(1), False),
+        (np.ones(0), False),
+        (np.linspace(0.99, 1.01, 32), False),
+        (np.array([0, 0, 0, 2.0]), False),
+        (np.ones(32, int), False),
+    ],
+    ids=["gains", "stacked", "temperature", "empty", "trained", "unit on average", "counts"],
+)
+def test_unit_gains_tell_a_normalised_model(leaf, found):
+    assert read([leaf], [leaf], Corrections()).has_unit_gains == found
+
+
+ATTENTION = [drawn(512, 8, 64), zeros(8, 64)] * 3
+LORA = [drawn(64, 4), zeros(4, 64)] * 2
+MODELS = {
+    "lora": (LORA, True),
+    "lora, transposed and stacked": ([drawn(12, 4, 64), zeros(12, 64, 4)] * 2, True),
+    "lora in its model": ([*LORA, drawn(64, 64), np.ones(64, "float32")], True),
+    "one zero head": ([drawn(4, 64), drawn(4, 64), drawn(4, 64), zeros(64, 4)], False),
+    "blocks that start at zero": ([drawn(16, 64), zeros(64, 16)] * 2, False),
+    "attention biases": (ATTENTION, False),
+    "stacked norms": ([np.ones((4, 64), "float32"), zeros(4, 64)] * 2, False),
+    "embedding tables": ([drawn(100, 8)] * 4, False),
+}
+
+
+@pytest.mark.parametrize(("params", "found"), MODELS.values(), ids=MODELS)
+def test_adapters_are_told_from_other_thin_matrices(params, found):
+    assert read(params, params, Corrections()).looks_adapted == found
+
+
+@jax.jit
+def wander(params):
+    """The info and the spreads after a random walk, while the held-out value keeps falling."""
+    tx = nmlr.auto(optax.sgd(1e-2), total_steps=2000)
+
+    def step(carry, index):
+        params, state = carry
+        grads = [jax.random.normal(jax.random.key(index), leaf.shape) for leaf in params]
+        updates, state = tx.update(grads, state, params, heldout_fn=lambda _: 1 / (index + 1.0))
+        return (optax.apply_updates(params, updates), state), None
+
+    params, state = jax.lax.scan(step, (params, tx.init(params)), jnp.arange(900))[0]
+    return nmlr.info(state), read(state.average.mean_model[0], params, Corrections()).spread
+
+
+def test_twenty_normalised_layers_stray_half_as_far_though_the_gains_have_moved():
+    layers = 50 * drawn(20, 16, 32)
+    gains, others = (
+        wander([layers, np.full((20, 32), gain, "float32")])[1].relative for gain in (1, 1.001)
+    )
+    assert gains / others == pytest.approx(1 / 2, 0.15)
+
+
+@given(st.floats(0.02, 1))
+@pytest.mark.parametrize(("moving", "factor", "least"), [(10, 1, 0.25), (20, 2, 0.1)])
+def test_small_weights_count_as_smaller_in_a_deep_network(moving, factor, least, size):
+    means, signs = [np.full((32, 32), size, "float32")] * 20, np.tile(np.float32([1, -1]), (32, 16))
+    params = [mean + 0.005 * signs * (index < moving) for index, mean in enumerate(means)]
+    spread = read(means, params, Corrections()).if_normalised.relative
+    assert spread == pytest.approx(factor * 0.005 / max(size, least), 1e-3)
+
+
+def test_adapters_stray_a_quarter_as_far_and_info_says_so():
+    info, spread = wander(LORA)
+    other_info, other = wander([leaf + 1e-6 for leaf in LORA])
+    assert spread.relative / other.relative == pytest.approx(1 / 4, 0.15)
+    assert info.pretrained and not other_info.pretrained
+
+
+def test_adapters_count_only_while_they_are_most_of_what_moves():
+    means = LORA + [drawn(64, 64)] * 4
+    for others, found in (0, True), (1e-3, False):
+        params = [leaf + (1e-3 if 4 in leaf.shape else others) for leaf in means]
+        assert read(means, params, Corrections()).looks_adapted == found
+
+
+def test_pretrained_false_overrules_adapters():
+    assert not read(LORA, LORA, Corrections(pretrained=False)).looks_adapted
