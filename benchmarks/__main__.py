@@ -30,7 +30,7 @@ from benchmarks.methods import METHODS
 from benchmarks.workloads import MAIN, WORKLOADS, phones
 from benchmarks.workloads.base import Setup
 
-Arguments = argparse.Namespace
+type Arguments = argparse.Namespace
 
 
 def run_digits(args: Arguments) -> None:

@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from benchmarks.methods import ABLATIONS, METHODS
-from benchmarks.workloads import ABLATED, MAIN, PRETRAINED, SHORT, STUDY, WORKLOADS
+from benchmarks.workloads import ABLATED, MAIN, NORMALISED, PRETRAINED, SHORT, STUDY, WORKLOADS
 
 # First run after the design of `auto` was frozen; docs/auto.md has the particulars.
-UNSEEN = ("n-grams", "deep", "counts", "clicks", "continued", "gpt2", "bert-fresh")
+UNSEEN = (
+    *("n-grams", "deep", "counts", "clicks", "continued"),
+    *("gpt2", "lora-t5", "speech-momentum", "deep-mixer", "tower"),
+)
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
@@ -17,11 +20,6 @@ SHORT_AUTOS = (
     "auto",
     *(f"auto-no-{x}" for x in ("short-horizon", "caution", "limit", "early-push")),
 )
-PRETRAINED_JOBS = {
-    "auto": (-2.0, -1.0, 0.0, 1.0, 2.0),
-    "auto-no-pretrained": (0.0,),
-    **dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), (-1.0, -0.5, 0.0, 0.5)),
-}
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
 STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
 # The paper's four rates span a decade, with the best one third.
@@ -44,6 +42,17 @@ class Job(NamedTuple):
         return [(rate, seed) for seed in range(seeds) for rate in rates]
 
 
+def _few(blind: str, *offsets: float) -> dict[str, tuple[float, ...]]:
+    """Fewer methods and rates than `MAIN` has. `blind` is `auto` without a detection."""
+    peers = dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), offsets)
+    return {"auto": (-2.0, -1.0, 0.0, 1.0, 2.0), blind: (0.0,), **peers}
+
+
+# For each kind of model that `auto` detects: the workloads, and the offsets for each method.
+KINDS = {
+    "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
+    "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
+}
 EXPERIMENTS = {
     "peers": [
         Job(workload, method)
@@ -58,9 +67,10 @@ EXPERIMENTS = {
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
-    "pretrained": [
-        Job(workload, *job) for workload in PRETRAINED for job in PRETRAINED_JOBS.items()
-    ],
+    **{
+        kind: [Job(workload, *job) for workload in among for job in offsets.items()]
+        for kind, (among, offsets) in KINDS.items()
+    },
     "paper": [
         Job("phones-sigmoid", method, PAPER_OFFSETS)
         for method in (*NEWBOBS, "nonmonotone", *PAPER_VARIANTS)

@@ -152,6 +152,9 @@ ABLATIONS = {
 METHODS = {
     "auto": auto(nmlr.auto),
     "auto-no-pretrained": auto(functools.partial(nmlr.auto, pretrained=False)),
+    "auto-no-normalised": auto(
+        functools.partial(designed, Design(corrections=Corrections(heed_normalisation=False)))
+    ),
     "auto-open-ended": auto(nmlr.auto, budgeted=False),
     **{name: auto(functools.partial(designed, design)) for name, design in ABLATIONS.items()},
     "nonmonotone": controlled(nmlr.nonmonotone),

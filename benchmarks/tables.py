@@ -19,11 +19,11 @@ from benchmarks.summary import (
     versus,
     worst,
 )
-from benchmarks.workloads import MAIN, PRETRAINED, SHORT, STUDY
+from benchmarks.workloads import MAIN, SHORT, STUDY
 
 type Methods = dict[str, pd.DataFrame]
 type Results = dict[str, Methods]
-Rows = Iterator[dict[str, Any]]
+type Rows = Iterator[dict[str, Any]]
 PEERS = (*plan.TUNED_PEERS, *plan.ADAPTIVE_PEERS)
 
 
@@ -91,10 +91,11 @@ def short_runs(results: Results) -> Rows:
         }
 
 
-def pretrained(results: Results) -> Rows:
-    for name, methods in _having(results, *plan.PRETRAINED_JOBS, among=PRETRAINED):
+def one_kind(results: Results, kind: str) -> Rows:
+    among, compared = plan.KINDS[kind]
+    for name, methods in _having(results, *compared, among=among):
         auto = methods["auto"]
-        for method in plan.PRETRAINED_JOBS:
+        for method in compared:
             runs, swept = methods[method], method in plan.SHORT_PEERS
             shown = tuned(runs) if swept else median(runs)
             rate = f"{shown.rate.iloc[0]:g}{' (edge)' * at_grid_edge(runs)}"

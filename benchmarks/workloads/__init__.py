@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.workloads import clicks, continuous, language, phones, transfer, vision
+from benchmarks.workloads import clicks, continuous, language, normalised, phones, transfer, vision
 from benchmarks.workloads.base import Setup, Workload
 
 
@@ -52,7 +52,17 @@ PRETRAINED = {
     "dino": Entry(transfer.dino, -3.5, "nats"),
     "t5": Entry(transfer.t5, -2, "nats"),
     "gpt2": Entry(transfer.gpt2, -2.5, "nats"),
+    "lora-bert": Entry(functools.partial(transfer.lora, transfer.bert_tiny, 8), -2.5, "nats"),
+    "lora-t5": Entry(functools.partial(transfer.lora, transfer.t5, 16), -2, "nats"),
+}
+NORMALISED = {
     "bert-fresh": Entry(transfer.bert_fresh, -3, "nats"),
+    "post-norm": Entry(normalised.post_norm, -2, "bits per character"),
+    "vit": Entry(normalised.vit, -2.5),
+    "speech-encoder": Entry(normalised.speech_encoder, -2, "frame error, %"),
+    "speech-momentum": Entry(normalised.speech_momentum, -0.5, "frame error, %"),
+    "deep-mixer": Entry(normalised.deep_mixer, -2),
+    "tower": Entry(normalised.tower, -1, "frame error, %"),
 }
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(
@@ -82,7 +92,14 @@ SHORT = {
     f"{name}-300": MAIN[name]._replace(build=functools.partial(_in_300_steps, MAIN[name].build))
     for name in ABLATED
 }
-WORKLOADS = {**MAIN, **PRETRAINED, **SHORT, **STUDY, "digits": Entry(vision.digits, 0)}
+WORKLOADS = {
+    **MAIN,
+    **PRETRAINED,
+    **NORMALISED,
+    **SHORT,
+    **STUDY,
+    "digits": Entry(vision.digits, 0),
+}
 
 
 @functools.lru_cache(maxsize=1)

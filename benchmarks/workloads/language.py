@@ -55,7 +55,7 @@ class NGrams(nn.Module):
         return nn.Dense(text.VOCABULARY)(table(jnp.stack(grams) % self.rows).sum(0))
 
 
-def _language_model(setup: Setup, module: nn.Module, length: int, **settings: Any) -> Workload:
+def language_model(setup: Setup, module: nn.Module, length: int, **settings: Any) -> Workload:
     windows = text.load(setup.data, length + 1)
     splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
     workload = classifier(module, splits, batch_size=setup.pick(16, 16, 64), **settings)
@@ -67,14 +67,14 @@ def _language_model(setup: Setup, module: nn.Module, length: int, **settings: An
 def transformer(setup: Setup) -> Workload:
     width, depth, length = setup.pick((8, 1, 8), (32, 2, 16), (256, 6, 128))
     steps, watched = setup.pick((80, 64), (3200, 256), (20_000, 256))
-    return _language_model(
+    return language_model(
         setup, Transformer(width, depth), length, optimizer="adamw", steps=steps, watched=watched
     )
 
 
 def gru(setup: Setup) -> Workload:
     width, length, steps = setup.pick((8, 8, 80), (32, 16, 2400), (512, 128, 20_000))
-    return _language_model(
+    return language_model(
         setup, Recurrent(width), length, optimizer="momentum", steps=steps, watched=192
     )
 
@@ -82,14 +82,12 @@ def gru(setup: Setup) -> Workload:
 def lstm(setup: Setup) -> Workload:
     width, length, steps = setup.pick((8, 8, 80), (64, 32, 400), (512, 128, 400))
     module = Recurrent(width, nn.OptimizedLSTMCell)
-    return _language_model(setup, module, length, optimizer="adam", steps=steps, watched=48)
+    return language_model(setup, module, length, optimizer="adam", steps=steps, watched=48)
 
 
 def n_grams(setup: Setup) -> Workload:
     rows, width, steps = setup.pick((257, 8, 80), (4099, 16, 2000), (65_537, 64, 40_000))
-    return _language_model(
-        setup, NGrams(rows, width), 16, optimizer="sgd", steps=steps, watched=192
-    )
+    return language_model(setup, NGrams(rows, width), 16, optimizer="sgd", steps=steps, watched=192)
 
 
 def continued(setup: Setup) -> Workload:

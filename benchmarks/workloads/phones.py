@@ -32,7 +32,7 @@ PASSES = 20
 PRETRAINING_RATE = 1.0
 
 
-def _frames(setup: Setup, frames: int | None, context: int = 4) -> tuple[list[Batch], int]:
+def spliced_splits(setup: Setup, frames: int | None, context: int = 4) -> tuple[list[Batch], int]:
     utterances = speech.load(setup.data)
     train, heldout, test = (speech.spliced(part, context) for part in speech.split(utterances))
     classes = 1 + max(int(labels.max()) for _, labels in utterances)
@@ -43,7 +43,7 @@ def recipe(setup: Setup) -> Workload:
     hidden, context, batch_size = TOPOLOGIES[
         setup.topology or setup.pick("small", "small", "ebn50")
     ]
-    splits, classes = _frames(setup, setup.pick(1024, 76_800, None), context)
+    splits, classes = spliced_splits(setup, setup.pick(1024, 76_800, None), context)
     module = MLP((*hidden, classes), nn.sigmoid)
     steps = PASSES * max(2, len(splits[0][0]) // batch_size)
     workload = classifier(
@@ -90,7 +90,7 @@ def _pretrained(growing: list[Workload], seed: int) -> Model:
 
 
 def relu(setup: Setup) -> Workload:
-    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((32,), (128, 128), (512,) * 4), classes))
     steps, watched = setup.pick((80, 256), (4000, 3072), (40_000, 16_384))
     return classifier(
@@ -113,7 +113,7 @@ class Residual(nn.Module):
 
 
 def residual(setup: Setup) -> Workload:
-    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
     width, blocks, steps = setup.pick((16, 1, 80), (80, 4, 2000), (512, 8, 40_000))
     module = Residual(width, blocks, classes)
     return classifier(module, splits, optimizer="adamw", batch_size=96, steps=steps, watched=1024)
@@ -134,14 +134,14 @@ class TimeDelay(nn.Module):
 
 
 def time_delay(setup: Setup) -> Workload:
-    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
     width, steps = setup.pick((8, 80), (96, 4000), (1024, 40_000))
     module = TimeDelay(width, classes)
     return classifier(module, splits, optimizer="adam", batch_size=64, steps=steps, watched=2048)
 
 
 def long_run(setup: Setup) -> Workload:
-    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((16,), (48, 48), (512, 512)), classes), nn.tanh)
     steps = setup.pick(80, 30_000, 30_000)
     return classifier(
@@ -150,7 +150,7 @@ def long_run(setup: Setup) -> Workload:
 
 
 def deep(setup: Setup) -> Workload:
-    splits, classes = _frames(setup, setup.pick(1024, None, None))
+    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
     module = MLP((*setup.pick((16,) * 2, (48,) * 8, (512,) * 12), classes))
     steps = setup.pick(80, 1200, 40_000)
     return classifier(module, splits, optimizer="adam", batch_size=128, steps=steps, watched=768)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ BERT_TINY, BERT_BASE = "google/bert_uncased_L-2_H-128_A-2", "google-bert/bert-ba
 DINO, T5, GPT2 = "facebook/dinov2-small", "google-t5/t5-small", "distilbert/distilgpt2"
 _SCORED = 2048  # The size of the held-out and test splits.
 _VOCABULARY, _PADDING = 4096, 0
+_IN_A_LAYER, _LORA_GAIN = re.compile(r"\.\d+\."), 2.0
 
 
 def bert_tiny(setup: Setup) -> Workload:
@@ -81,6 +83,35 @@ def gpt2(setup: Setup) -> Workload:
     end_of_text = len(weights["wte.weight"]) - 1
     weights, splits = _definitions(setup, GPT2, weights, "wte.weight", unknown=end_of_text)
     return _reader(encoders.gpt2, depth, weights, splits, steps=steps, watched=96)
+
+
+def lora(published: Callable[[Setup], Workload], rank: int, setup: Setup) -> Workload:
+    """The published weights stay out of the params; each matrix of their layers gets an adapter."""
+    whole = published(setup)
+    frozen = jax.device_put(whole.init(0)[0]["encoder"])
+    inner = {name: w for name, w in frozen.items() if _IN_A_LAYER.search(name) and w.ndim == 2}
+    shapes = {name: w.shape for name, w in sorted(inner.items()) if "bias" not in name}
+
+    def init(seed: int) -> Model:
+        rng = np.random.default_rng([seed, 2])
+
+        def adapter(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+            down = rng.uniform(-1, 1, (rank, columns)) / columns**0.5
+            return np.zeros((rows, rank), np.float32), down.astype(np.float32)
+
+        adapters = {name: adapter(*shape) for name, shape in shapes.items()}
+        return {**whole.init(seed)[0], "encoder": adapters}, None
+
+    def error(params: Any, _: None, batch: Batch) -> jax.Array:
+        adapters = params["encoder"].items()
+        merged = {name: frozen[name] + _LORA_GAIN * up @ down for name, (up, down) in adapters}
+        return whole.error({**params, "encoder": frozen | merged}, None, batch)
+
+    return dataclasses.replace(whole, init=init, loss=_as_loss(error), error=error)
+
+
+def _as_loss(error: Callable[..., jax.Array]) -> Callable[..., tuple[jax.Array, None]]:
+    return lambda params, _, batch, key: (error(params, None, batch), None)
 
 
 def _bert(setup: Setup, model: str, depth: int, **settings: Any) -> Workload:
@@ -150,7 +181,4 @@ def _classifier(
         logits = encode(params["encoder"], batch[0]) @ params["kernel"] + params["bias"]
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
-    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
-        return error(params, None, batch), None
-
-    return Workload(train, heldout, test, init, loss, error, "adamw", 16, **settings)
+    return Workload(train, heldout, test, init, _as_loss(error), error, "adamw", 16, **settings)
