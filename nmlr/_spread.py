@@ -108,7 +108,8 @@ def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
     Any model comes to look trained and to lose its unit gains. Later checks tell only whether the
     trained or adapted part is the one that moves.
     """
-    gains, adapted, trained = (vote > 0.5 for vote in reading[3:])
+    votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
+    gains, adapted, trained = (vote > 0.5 for vote in votes)
     found = ledger.flags
     for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (PRETRAINED, trained):
         found = flagged(found, flag, value)

@@ -32,7 +32,9 @@ PASSES = 20
 PRETRAINING_RATE = 1.0
 
 
-def spliced_splits(setup: Setup, frames: int | None, context: int = 4) -> tuple[list[Batch], int]:
+def spliced_splits(
+    setup: Setup, frames: int | None, context: int = speech.CONTEXT
+) -> tuple[list[Batch], int]:
     utterances = speech.load(setup.data)
     train, heldout, test = (speech.spliced(part, context) for part in speech.split(utterances))
     classes = 1 + max(int(labels.max()) for _, labels in utterances)
