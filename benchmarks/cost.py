@@ -49,7 +49,7 @@ CONTROLLERS: dict[str, Callable[..., Any]] = {
     "auto": functools.partial(nmlr.auto, total_steps=NEVER),
     # The step of a short run, without the checks and samples that a real one has so close together.
     "auto, cautious": functools.partial(
-        designed, Design(pace=Pace(heeding_within=NEVER)), total_steps=NEVER
+        designed, Design(pace=Pace(caution_within=NEVER)), total_steps=NEVER
     ),
     "armijo": _in_step(nmlr.nonmonotone, armijo=1e-4),
     "params only": _in_step(nmlr.nonmonotone, snapshot="params"),

@@ -22,6 +22,9 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": optax.adam,
     "adamw": functools.partial(optax.adamw, weight_decay=0.01),
     "adamax": optax.adamax,
+    "lion": optax.lion,
+    "momentum-0.98": functools.partial(optax.sgd, momentum=0.98),
+    "momentum-0.99": functools.partial(optax.sgd, momentum=0.99),
 }
 
 
@@ -143,7 +146,7 @@ ABLATIONS = {
     "auto-no-undoing": Design(undo_straying=False),
     "auto-no-small-gains": Design(heed_small_gains=False),
     "auto-no-tracking": Design(track_until=0.0),
-    "auto-no-caution": Design(pace=Pace(caution=False)),
+    "auto-no-caution": Design(pace=Pace(caution_within=0)),
     "auto-no-limit": Design(pace=Pace(limit=math.inf)),
     "auto-no-push": Design(pace=Pace(push=0.0)),
     "auto-no-early-push": Design(pace=Pace(prompt_warmup=800)),
@@ -154,6 +157,10 @@ METHODS = {
     "auto-no-pretrained": auto(functools.partial(nmlr.auto, pretrained=False)),
     "auto-no-normalised": auto(
         functools.partial(designed, Design(corrections=Corrections(heed_normalisation=False)))
+    ),
+    "auto-no-excuses": auto(functools.partial(designed, Design(excuse_setbacks=False))),
+    "auto-no-slow": auto(
+        functools.partial(designed, Design(slow_straight_steps=4.0, pace=Pace(slow_push=0.75)))
     ),
     "auto-open-ended": auto(nmlr.auto, budgeted=False),
     **{name: auto(functools.partial(designed, design)) for name, design in ABLATIONS.items()},

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _devices, _inner, _inputs, _judge, _poison, _snapshot, _spread, _steps, _validate
+from nmlr import _devices, _inner, _inputs, _judge, _poison, _reading, _snapshot, _steps, _validate
 from nmlr._options import Options
 from nmlr._pacing import Pacing
 from nmlr._rule import REVERT, Rule
 from nmlr._spread import Corrections
-from nmlr._state import ControllerState, Model, PackedLedger
+from nmlr._state import INNER_SLOW, ControllerState, Model, PackedLedger, has
 
 
 class Outcome(NamedTuple):
@@ -53,7 +53,7 @@ class Assessor:
             measured["descent"] = scale * _inputs.descent(descent, scale.dtype)
         if "spread" in self.rule.extras:
             mean = state.average.mean_model[0]
-            reading = _spread.read(mean, params, self.corrections, state.average.num_samples > 0)
+            reading = _reading.read(mean, params, self.corrections, state.average.num_samples > 0)
             measured["spread"] = optax.tree.cast(reading, scale.dtype)
         # The rest of the snapshot stays where it is, which may be host memory.
         sound = _snapshot.fetch(state.snapshot.best_model[1])
@@ -88,7 +88,8 @@ class Assessor:
             warming = _inner.schedule_step(state.inner_state) < state.warmup_end
         extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
         if "spread" in extras:
-            ledger, extras["spread"] = _spread.applicable(extras["spread"], ledger)
+            ledger, extras["spread"] = _reading.applicable(extras["spread"], ledger)
+            extras["slow"] = has(ledger, INNER_SLOW)
         ledger, rule_state, improved = _judge.judge(
             self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )

@@ -22,7 +22,7 @@ from nmlr._options import Options
 from nmlr._pacing import Average, Pacing
 from nmlr._probes import momentum_flags, warmup_end
 from nmlr._rule import REVERT, Rule
-from nmlr._state import INNER_PROMPT, REVERT_FAILED, ControllerState, Model, flagged, has
+from nmlr._state import REVERT_FAILED, ControllerState, Model, flagged
 from nmlr._tempering import tempered
 
 
@@ -204,7 +204,7 @@ class Engine:
 
         def sample() -> tuple[Average, jax.Array]:
             # Worked out in the branch, or XLA would repeat the sums in each leaf's update.
-            weight, push = sampling.weights(state.num_updates, has(ledger, INNER_PROMPT))
+            weight, push = sampling.weights(state.num_updates, ledger)
             average = with_sample(state.average, (params, state.live_model_state), weight)
             return average, push.astype(no_push.dtype)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nmlr._spread import Corrections
-from nmlr._state import Model
+from nmlr._state import Ledger, Model
 from nmlr._tempering import Tempering
 
 
@@ -23,12 +23,12 @@ class Sampling(NamedTuple):
     Attributes:
       due: Whether this call's params join the average. Those of a check always do.
       weights: If they join: their least share of it, and the push, which is the multiple of their
-        lead over it that is added to the updates. It is also told whether the inner optimizer is
-        known to have no momentum.
+        lead over it that is added to the updates. It is also given the ledger, for what is known
+        of the inner momentum.
     """
 
     due: Callable[[jax.Array], jax.Array]
-    weights: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+    weights: Callable[[jax.Array, Ledger], tuple[jax.Array, jax.Array]]
 
 
 class Pacing(NamedTuple):

@@ -3,36 +3,35 @@
 import jax
 import jax.numpy as jnp
 
+from nmlr._spread import Motion
+
 # On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
 FACTOR = 8.0
 _VOTER = 1024  # Fewer elements say too little about a matrix's tails.
 _LEAST_SIZE = 0.25  # Of the usual size. A smaller matrix may be an adapter that grows from zero.
 
 
-def trained_matrices(
-    squares: jax.Array, fourths: jax.Array, counts: jax.Array, candidates: jax.Array
-) -> jax.Array:
+def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
     """Those with clearly heavier tails than a normal sample, if they are most, and two at least.
 
     Training gives matrices such tails, and the usual initialisers do not.
     """
-    voters = candidates & (counts >= _VOTER)
-    squares, counts = jnp.where(voters, jnp.maximum(squares, 1e-12), 1), jnp.maximum(counts, 1)
-    kurtosis, standard_error = fourths / squares * (counts / squares), jnp.sqrt(24 / counts)
+    voters = candidates & (motion.counts >= _VOTER)
+    squares = jnp.where(voters, jnp.maximum(motion.sizes, 1e-12), 1)
+    counts = jnp.maximum(motion.counts, 1)
+    kurtosis, standard_error = motion.fourths / squares * (counts / squares), jnp.sqrt(24 / counts)
     # An identity matrix with a little noise has a kurtosis of about its side.
     heavy = voters & (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
     votes = jnp.count_nonzero(heavy)
     return heavy & (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
 
 
-def typical_spread(
-    gaps: jax.Array, sizes: jax.Array, usual: jax.Array, trained: jax.Array
-) -> jax.Array:
-    """The geometric mean of the trained matrices' own spreads, from squared norms; or 0.
+def typical_spread(motion: Motion, trained: jax.Array) -> jax.Array:
+    """The geometric mean of the trained matrices' own spreads, or 0.
 
     In a pooled spread, one table of large weights would hide the ruin of all the others.
     """
-    sizes = jnp.maximum(sizes, _LEAST_SIZE**2 * usual)
-    logs = jnp.log(jnp.where(trained, gaps, 1)) - jnp.log(jnp.where(trained, sizes, 1))
+    sizes = jnp.maximum(motion.sizes, _LEAST_SIZE**2 * motion.usual)
+    logs = jnp.log(jnp.where(trained, motion.gaps, 1)) - jnp.log(jnp.where(trained, sizes, 1))
     count = jnp.maximum(jnp.count_nonzero(trained), 1).astype(logs.dtype)
     return jnp.where(trained.any(), jnp.exp(logs.sum() / count / 2), 0)

@@ -14,7 +14,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from nmlr import _inner, _trees
-from nmlr._state import INNER_LAGS, INNER_PROMPT
+from nmlr._state import INNER_LAGS, INNER_PROMPT, INNER_SLOW
+
+_SLOW = 0.97  # The coefficient above which momentum counts as slow.
+_SMALL = 2.0**-10  # A gradient that no clipping shortens.
 
 
 def warmup_end(
@@ -52,7 +55,8 @@ def warmup_end(
 def momentum_flags(inner: optax.GradientTransformationExtraArgs, params: optax.Params) -> jax.Array:
     """`INNER_LAGS` for descent with momentum, `INNER_PROMPT` for descent without, else 0.
 
-    So it is 0 for ascent, accumulation and added noise, and for collectives: there the gradients
+    `INNER_SLOW` marks much momentum.
+    It is 0 for ascent, accumulation and added noise, and for collectives: there the gradients
     that `update` is given are private or differ between replicas, and must not shape the step.
     """
 
@@ -64,16 +68,29 @@ def momentum_flags(inner: optax.GradientTransformationExtraArgs, params: optax.P
     @jax.jit
     def classify() -> jax.Array:
         zeros = _stand_ins(params)
-        ones, state, rows = optax.tree.ones_like(zeros), inner.init(zeros), []
+
+        def feed(state: optax.OptState, *grads: float) -> tuple[optax.OptState, jax.Array]:
+            """The state after these gradients, and the last response's direction, or NaN."""
+            for grad in grads:
+                state, response = respond(state, optax.tree.full_like(zeros, _SMALL * grad), zeros)
+            down, up = (response < 0).any(), (response > 0).any()
+            return state, jnp.where(
+                (down & up) | jnp.isnan(response).any(), jnp.nan, up * 1.0 - down
+            )
+
         # Two zeros first, since a warm-up hides noise from the first step.
-        for grads in zeros, zeros, ones, ones, zeros:
-            state, response = respond(state, grads, zeros)
-            rows.append(response)
-        responses = jnp.stack(rows)
-        still = (responses == 0).all(1)
-        falls = (responses <= 0).all(1) & ~still
-        kind = jnp.where(falls[4], INNER_LAGS, jnp.where(still[4], INNER_PROMPT, 0))
-        return jnp.where(still[:2].all() & falls[2:4].all(), kind, 0).astype(jnp.int32)
+        state, first = feed(inner.init(zeros), 0)
+        state, second = feed(state, 0)
+        state, pushed = feed(state, 1)
+        again, pushed_again = feed(state, 1)
+        descends = (first == 0) & (second == 0) & (pushed == -1) & (pushed_again == -1)
+        coasting = feed(again, 0)[1]
+        # Momentum above `_SLOW` outweighs the opposite gradient of that size. So does one that
+        # follows a normalisation, but that outweighs one of the full size too.
+        slow = (feed(state, -_SLOW, 0)[1] == -1) & (feed(state, -1, 0)[1] == 1)
+        lags = INNER_LAGS | jnp.where(slow, INNER_SLOW, 0)
+        kind = jnp.where(coasting == -1, lags, jnp.where(coasting == 0, INNER_PROMPT, 0))
+        return jnp.where(descends, kind, 0).astype(jnp.int32)
 
     return _or_zero(lambda: jnp.int32(0) if classify.trace().jaxpr.effects else classify())
 

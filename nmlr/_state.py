@@ -14,7 +14,7 @@ type Model = tuple[optax.Params, Any]  # The params and the model state.
 
 # Bits of `Ledger.flags`.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
-INNER_LAGS, INNER_PROMPT = 16, 32  # Set by `init`, for a rule that tempers the steps.
+INNER_LAGS, INNER_PROMPT, INNER_SLOW = 16, 32, 512  # Set by `init`, for a rule that heeds momentum.
 # Set by the first check, for a rule that heeds the spread.
 PRETRAINED, NORMALISED, ADAPTED = 64, 128, 256
 

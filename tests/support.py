@@ -8,6 +8,8 @@ import optax
 import pytest
 
 import nmlr
+from nmlr._reading import read
+from nmlr._spread import Corrections
 
 
 def _own_rule(inner, **options):
@@ -75,6 +77,24 @@ def scan(step, params, state, steps=STEPS):
 def train(tx, params=None, steps=STEPS, **keywords):
     params = start() if params is None else params
     return scan(stepper(tx, **keywords), params, tx.init(params), steps)
+
+
+@functools.partial(jax.jit, static_argnames="pretrained")
+def wander(params, seen_by_init=None, sizes=None, pretrained=None):
+    """The info and the reading after a random walk, while the held-out value keeps falling."""
+    tx = nmlr.auto(optax.sgd(1e-2), total_steps=2000, pretrained=pretrained)
+
+    def step(carry, index):
+        params, state = carry
+        grads = optax.tree.random_like(jax.random.key(index), params)
+        grads = grads if sizes is None else jax.tree.map(jnp.multiply, grads, sizes)
+        updates, state = tx.update(grads, state, params, heldout_fn=lambda _: 1 / (index + 1.0))
+        return (optax.apply_updates(params, updates), state), None
+
+    params, state = jax.lax.scan(step, (params, tx.init(seen_by_init or params)), jnp.arange(900))[
+        0
+    ]
+    return nmlr.info(state), read(state.average.mean_model[0], params, Corrections())
 
 
 def letters(infos):

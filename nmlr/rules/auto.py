@@ -9,16 +9,15 @@ import optax
 
 from nmlr import _options, _trees, _validate
 from nmlr._controller import Controller, build
-from nmlr._rule import Rule, Verdict, action
+from nmlr._rule import REVERT, Rule, Verdict, action
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
-from nmlr.rules.nonmonotone import Window, open_window, record, worst
+from nmlr.rules.auto_setbacks import differs, exceeds, to_beat
+from nmlr.rules.nonmonotone import Window, latest, open_window, record, worst
 
 _HISTORY = 3
-_TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
 _FLAT = 0.005  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
-_SETTLING = 4.0  # The rise, over the value, that settling model state may cause.
 _LARGEST_SCALE = 2.0**24
 _LEAP, _STRIDE = 16.0, 4.0  # The search's largest factors: while the value is idle, and after.
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
@@ -36,7 +35,9 @@ class Design:
     heed_spread: bool = True
     corrections: Corrections = dataclasses.field(default_factory=Corrections)
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
+    slow_straight_steps: float = 20.0  # The same for much momentum.
     excuse_breakouts: bool = True
+    excuse_setbacks: bool = True
     undo_straying: bool = True
     heed_small_gains: bool = True
     pace: auto_pacing.Pace = dataclasses.field(default_factory=auto_pacing.Pace)
@@ -45,7 +46,7 @@ class Design:
 class AutoState(NamedTuple):
     window: Window
     baseline: jax.Array
-    previous_heldout: jax.Array
+    previous_heldout: jax.Array  # The least since the last revert or excused rise.
     record_scale: jax.Array  # The scale that set the last record; 0 before the first.
     searching: jax.Array
     failed_once: jax.Array
@@ -106,12 +107,13 @@ def designed(
     if total_steps is not None:
         _validate.integer("total_steps", total_steps, 2)
     parsed = _options.parse({**options, "warmup": 0})
-    rule = _rule(design, total_steps, parsed.model_state is not None)
+    has_statistics = any(map(_trees.is_inexact, jax.tree.leaves(parsed.model_state)))
+    rule = _rule(design, total_steps, has_statistics)
     pacing = auto_pacing.pacing(total_steps, design.pace, last_link=inner is None)
     return build(inner, rule, parsed, pacing._replace(corrections=design.corrections))
 
 
-def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rule:
+def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule:
     def before(share: float, step: jax.Array) -> jax.Array:
         return jnp.array(True) if total_steps is None else step < int(share * total_steps)
 
@@ -129,17 +131,13 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         )
 
     def search(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, mark: Any
     ) -> Verdict:
-        record_scale = jnp.where(value < best, scale, state.record_scale)
+        record_scale = jnp.where(value < mark, scale, state.record_scale)
         gain = state.baseline - jnp.minimum(best, value)
         learning = gain > _LEARNING * jnp.abs(state.baseline)
-        idle = ~learning & ~_differs(value, state.previous_heldout)
-        failed = (value > best) & _differs(value, best)
-        if has_model_state:
-            # Statistics that settle can raise an untrained model's loss at any rate. A revert
-            # would undo them, and bring the same rise back for ever.
-            failed &= learning | (value - best > _SETTLING * jnp.abs(best))
+        idle = ~learning & ~differs(value, latest(state.window))
+        failed = exceeds(value, mark)
         # A failure before any learning may be a fluke or too high a start: try once more.
         ends = failed & (record_scale > 0) & (learning | state.failed_once)
         in_time = before(design.search_until, step)
@@ -151,7 +149,7 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
             strayed |= slowing & (spread.certain > design.search_spread)
         ends |= strayed | ~in_time
         # Even if the value fell: the harm of straying shows only later.
-        undone = failed | (strayed & in_time & design.undo_straying)
+        undone = failed | (strayed & in_time & (mark == best) & design.undo_straying)
 
         room = design.search_spread / spread.relative
         stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
@@ -160,26 +158,29 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         backed_off = jnp.maximum(record_scale, scale / 4) / 2
         settled = jnp.where(failed, backed_off, scale * jnp.clip(room / 2, 0.25, 1))
         next_scale = jnp.where(ends, settled, scale * onward)
-        kept = jnp.where(undone, best, value)
         state = state._replace(
-            window=open_window(kept, _HISTORY),
-            previous_heldout=kept,
+            window=open_window(jnp.where(undone, best, value), _HISTORY),
             record_scale=record_scale,
             searching=~ends,
             failed_once=state.failed_once | failed,
         )
         return state, action(cut=False, revert=undone), next_scale, jnp.array(False)
 
-    def track(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread
-    ) -> Verdict:
+    def falls_short(value: jax.Array, reference: jax.Array) -> jax.Array:
+        if total_steps is None:
+            return value >= reference - _STALLED_GAIN * jnp.abs(reference)
         # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
-        missed = value >= best + (_FLAT if total_steps else -_STALLED_GAIN) * jnp.abs(best)
-        misses = jnp.where(missed, state.misses_in_a_row + 1, 0)
+        return value > reference + _FLAT * jnp.abs(reference)
+
+    def track(
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, mark: Any
+    ) -> Verdict:
+        missed = falls_short(value, mark)
+        misses = jnp.where(falls_short(value, best), state.misses_in_a_row + 1, 0)
         # A setback that the window let pass comes to fill it, and could then stand for ever.
         stranded = missed & (misses % _HISTORY == 0) & before(1, step)
-        limit = jnp.where(stranded, best, worst(state.window))
-        failed = (value > limit) & _differs(value, limit)
+        limit = jnp.where(stranded, mark, jnp.maximum(mark, worst(state.window)))
+        failed = exceeds(value, limit)
         stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
         steering = before(design.track_until, step)
         most = jnp.where(stalled, 1, jnp.where(state.failed_once, 1.5, 2))
@@ -202,28 +203,40 @@ def _rule(design: Design, total_steps: int | None, has_model_state: bool) -> Rul
         )
 
     def decide(
-        state: AutoState, value: Any, best: Any, scale: Any, step: jax.Array, spread: Spread
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, slow: Any
     ) -> Verdict:
         # An average of a few steps stays close to the params even at far too high a rate.
-        more = jnp.hypot(1, design.straight_steps / auto_pacing.horizon(total_steps, step))
-        spread = Spread(*(jnp.maximum(s * more if design.heed_spread else 0, 1e-9) for s in spread))
-        arguments = state, value, best, scale, step, spread
+        straight = jnp.where(slow, design.slow_straight_steps, design.straight_steps)
+        more = jnp.hypot(1, straight / auto_pacing.horizon(total_steps, step))
+        spread, mark = spread.times(more), best
+        if design.excuse_setbacks:
+            mark = to_beat(
+                value,
+                previous=latest(state.window),
+                least=state.previous_heldout,
+                best=best,
+                baseline=state.baseline,
+                spread=spread.undiscounted,
+                searching=state.searching,
+                missed_before=state.misses_in_a_row > 0,
+                has_statistics=has_statistics,
+            )
+        spread = Spread(*(jnp.maximum(s if design.heed_spread else 0, 1e-9) for s in spread))
+        arguments = state, value, best, scale, step, spread, mark
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
         )
+        least = jnp.where(decision == REVERT, best, jnp.minimum(mark, value))
+        state = state._replace(previous_heldout=least)
         if total_steps is not None:
             done = step >= total_steps
         return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done
 
-    return Rule(init, decide, lambda state: worst(state.window), extras=("step", "spread"))
+    return Rule(init, decide, lambda state: worst(state.window), extras=("step", "spread", "slow"))
 
 
 def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:
     """Below 1 if this check gains more than all before it: to leave a plateau is not to stray."""
-    gained = (value < best) & _differs(value, best)
+    gained = (value < best) & differs(value, best)
     earlier_share = (baseline - best) / jnp.where(gained, baseline - value, 1)
     return jnp.where(gained, jnp.clip(2 * earlier_share, 0.25, 1), 1)
-
-
-def _differs(value: jax.Array, reference: jax.Array) -> jax.Array:
-    return jnp.abs(value - reference) > _TOLERANCE * jnp.abs(reference)

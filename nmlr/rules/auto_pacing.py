@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nmlr._pacing import Pacing, Sampling
+from nmlr._state import INNER_PROMPT, INNER_SLOW, Ledger, has
 from nmlr._tempering import Tempering
 
 _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
@@ -25,11 +26,10 @@ class Pace(NamedTuple):
 
     first_scale: float = 1 / 512
     push: float = 0.75
-    # The longest budget that heeds the inner momentum. Longer ones gain little, and caution reads
-    # the gradients again.
-    heeding_within: int = 4 * _HANDOVER
+    slow_push: float = 0.3  # With much inner momentum, which does the push's work and resonates.
+    # The longest budget with caution. Longer ones gain little, and it reads the gradients again.
+    caution_within: int = 4 * _HANDOVER
     prompt_warmup: int = 50  # The push's shortest, in steps, if the inner has no momentum.
-    caution: bool = True
     limit: float = 0.03
     anneal_over: float = 0.5  # A share of the budget.
 
@@ -49,13 +49,15 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
     def stride(step: jax.Array) -> jax.Array:
         return _power_of_two_below(horizon(total_steps, step) / 4)
 
-    def weights(step: jax.Array, prompt: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def weights(step: jax.Array, ledger: Ledger) -> tuple[jax.Array, jax.Array]:
         weight = stride(step).astype(float) / horizon(total_steps, step)
         half = _HANDOVER if total_steps is None else total_steps / 2
+        prompt = has(ledger, INNER_PROMPT)
         warmup = jnp.where(prompt, max(pace.prompt_warmup, half), max(_HANDOVER, half))
         warmed = jnp.minimum(1, step.astype(float) / warmup)
         # The lead is taken after the sample, which has closed a share `weight` of it.
-        multiple = pace.push * warmed * weight / (1 - weight)
+        push = jnp.where(has(ledger, INNER_SLOW), pace.slow_push, pace.push)
+        multiple = push * warmed * weight / (1 - weight)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
         return weight, multiple
@@ -70,10 +72,10 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         return jnp.clip(left / (pace.anneal_over * total_steps), 0, 1)
 
     sampling = Sampling(lambda step: step & (stride(step) - 1) == 0, weights)
-    heeds_momentum = not last_link and (total_steps or math.inf) <= pace.heeding_within
-    tempering = Tempering(uphill if heeds_momentum and pace.caution else None, pace.limit, _LEAK)
+    cautious = not last_link and (total_steps or math.inf) <= pace.caution_within
+    tempering = Tempering(uphill if cautious else None, pace.limit, _LEAK)
     annealing = envelope if total_steps and pace.anneal_over else None
-    return Pacing(due, sampling, tempering, annealing, pace.first_scale, heeds_momentum)
+    return Pacing(due, sampling, tempering, annealing, pace.first_scale, not last_link)
 
 
 def _search_interval(total_steps: int | None) -> int:

@@ -32,6 +32,11 @@ def record(window: Window, value: jax.Array) -> Window:
     )
 
 
+def latest(window: Window) -> jax.Array:
+    values, count = window
+    return values[(count - 1) % values.size]
+
+
 def worst(window: Window) -> jax.Array:
     return window.recent_values.max()
 

@@ -63,16 +63,22 @@ def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
 
 
 @functools.partial(jax.jit, static_argnames=("total_steps", "searching"))
-def verdict(values, spread, step, total_steps, searching):
+def verdict(values, spread, step, total_steps, searching, slow=False, certain=None):
     """The decision and the factor on the scale, for the baseline, the best and the new value."""
     rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
-    state = rule.init(baseline)._replace(searching=jnp.array(searching))
-    return rule.decide(state, value, best, 1.0, step, Spread(spread, spread))[1:3]
+    state = rule.init(baseline)._replace(searching=jnp.array(searching), previous_heldout=best)
+    certain = spread if certain is None else certain
+    return rule.decide(state, value, best, 1.0, step, Spread(spread, certain, certain), slow)[1:3]
 
 
-@pytest.mark.parametrize(("total_steps", "decision"), [(300, nmlr.REVERT), (3000, nmlr.KEEP)])
-def test_a_spread_counts_for_more_over_a_short_horizon(total_steps, decision):
-    assert verdict((3.0, 2.0, 1.8), 0.05, total_steps // 20, total_steps, True)[0] == decision
+@pytest.mark.parametrize(
+    ("total_steps", "slow", "decision"),
+    [(300, False, nmlr.REVERT), (3000, False, nmlr.KEEP), (3000, True, nmlr.REVERT)],
+)
+def test_a_spread_counts_for_more_over_a_horizon_that_is_short_for_the_momentum(
+    total_steps, slow, decision
+):
+    assert verdict((3.0, 2.0, 1.8), 0.05, total_steps // 20, total_steps, True, slow)[0] == decision
 
 
 @given(st.floats(-15, 15), st.floats(-20, 20))
@@ -193,23 +199,6 @@ def test_no_trend_outlives_a_revert():
     assert nmlr.info(state).reverts == 1 and w == nmlr.info(state).value == 1
 
 
-@pytest.mark.parametrize("momentum", [0.9, 0.99])
-def test_statistics_that_settle_into_a_higher_loss_do_not_stop_the_search(momentum):
-    def step(w, state):
-        settled = 1 - momentum * (1 - nmlr.model_state(state))
-        updates, state = tx.update(2 * w, state, w, model_state=settled)
-        return w + updates, state
-
-    tx = nmlr.auto(
-        optax.sgd(1e-3),
-        total_steps=1000,
-        model_state=jnp.float32(0),
-        heldout_fn=lambda w, settled: (1 + settled) * w**2,
-    )
-    w = jnp.float32(1)
-    assert nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value < 1e-6
-
-
 def test_a_rate_that_would_kill_the_network_is_never_reached_unjudged():
     x = jax.random.normal(jax.random.key(0), (128, 8))
     labels = (x[:, 0] * x[:, 1] > 0).astype(int)
@@ -302,9 +291,7 @@ def test_a_constant_in_the_loss_hardly_changes_the_result(exponent, log_offset, 
     ids=["strays", "gains keep pace", "vectors near zero"],
 )
 def test_straying_while_the_gains_are_small(value, certain, decision):
-    rule = _rule(Design(), 100_000, False)
-    state, spread = rule.init(jnp.float32(1000)), Spread(0.1, certain)
-    assert rule.decide(state, value, 999.0, 1.0, jnp.int32(5000), spread)[1] == decision
+    assert verdict((1000.0, 999.0, value), 0.1, 5000, 100_000, True, certain=certain)[0] == decision
 
 
 @jax.jit

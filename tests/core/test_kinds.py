@@ -1,16 +1,15 @@
 """`auto` tells deep normalised networks and adapters, and gives them lower rates."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nmlr
 from nmlr import _kinds
-from nmlr._spread import Corrections, read
+from nmlr._reading import read
+from nmlr._spread import Corrections
+from tests.support import wander
 
 
 def drawn(*shape):
@@ -81,25 +80,11 @@ def test_adapters_are_told_from_other_thin_matrices(params, found):
     assert read(params, params, Corrections()).looks_adapted == found
 
 
-@jax.jit
-def wander(params):
-    """The info and the spreads after a random walk, while the held-out value keeps falling."""
-    tx = nmlr.auto(optax.sgd(1e-2), total_steps=2000)
-
-    def step(carry, index):
-        params, state = carry
-        grads = [jax.random.normal(jax.random.key(index), leaf.shape) for leaf in params]
-        updates, state = tx.update(grads, state, params, heldout_fn=lambda _: 1 / (index + 1.0))
-        return (optax.apply_updates(params, updates), state), None
-
-    params, state = jax.lax.scan(step, (params, tx.init(params)), jnp.arange(900))[0]
-    return nmlr.info(state), read(state.average.mean_model[0], params, Corrections()).spread
-
-
 def test_twenty_normalised_layers_stray_half_as_far_though_the_gains_have_moved():
     layers = 50 * drawn(20, 16, 32)
     gains, others = (
-        wander([layers, np.full((20, 32), gain, "float32")])[1].relative for gain in (1, 1.001)
+        wander([layers, np.full((20, 32), gain, "float32")])[1].spread.relative
+        for gain in (1, 1.001)
     )
     assert gains / others == pytest.approx(1 / 2, 0.15)
 
@@ -114,9 +99,9 @@ def test_small_weights_count_as_smaller_in_a_deep_network(moving, factor, least,
 
 
 def test_adapters_stray_a_quarter_as_far_and_info_says_so():
-    info, spread = wander(LORA)
+    info, reading = wander(LORA)
     other_info, other = wander([leaf + 1e-6 for leaf in LORA])
-    assert spread.relative / other.relative == pytest.approx(1 / 4, 0.15)
+    assert reading.spread.relative / other.spread.relative == pytest.approx(1 / 4, 0.15)
     assert info.pretrained and not other_info.pretrained
 
 

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from jax.nn import initializers
 
 import nmlr
-from nmlr._spread import Corrections, read
+from nmlr._reading import read
+from nmlr._spread import Corrections
+from tests.support import wander
 
 SHAPE = (64, 64)
 
@@ -89,26 +91,11 @@ def test_layers_that_hardly_move_do_not_hide_the_motion_of_the_rest(creep):
     assert strict_spread([1] * 4, [creep, creep, 0.01, 0.01]) == pytest.approx(0.01, 1e-2)
 
 
-@functools.partial(jax.jit, static_argnames="pretrained")
-def wander(params, seen_by_init, sizes, pretrained):
-    """A random walk with steps of `sizes`, while the held-out value keeps falling."""
-    tx = nmlr.auto(optax.sgd(1e-2), total_steps=2000, pretrained=pretrained)
-
-    def step(carry, index):
-        params, state = carry
-        grads = list(sizes * jax.random.normal(jax.random.key(index), sizes.shape))
-        updates, state = tx.update(grads, state, params, heldout_fn=lambda _: 1 / (index + 1.0))
-        return (optax.apply_updates(params, updates), state), None
-
-    params, state = jax.lax.scan(step, (params, tx.init(seen_by_init)), jnp.arange(900))[0]
-    return read(state.average.mean_model[0], params, Corrections())
-
-
 def settled(params, seen_by_init=None, sizes=1.0, pretrained=None):
     """The spread as a share of that of fresh weights, and how the weights look by then."""
     fresh, ones = matrices(UNTRAINED), jnp.ones((3, *SHAPE))
-    reading = wander(params, seen_by_init or params, sizes * ones, pretrained)
-    share = reading.spread.relative / wander(fresh, fresh, ones, False).spread.relative
+    _, reading = wander(params, seen_by_init or params, list(sizes * ones), pretrained)
+    share = reading.spread.relative / wander(fresh, fresh, list(ones), False)[1].spread.relative
     return float(share), reading.looks_trained
 
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmlr._spread import Corrections, read
+from nmlr._reading import read
+from nmlr._spread import Corrections
 
 
 def spread_of(gaps, means):
@@ -48,4 +49,4 @@ def test_a_mask_is_left_out(mask, decay):
 def test_the_certain_spread_counts_a_small_vector_as_ones():
     means = jnp.full(32, 0.01)
     both = read(means, means + 0.001 * SIGNS[0], Corrections()).spread
-    assert both == pytest.approx((0.1, 0.001), 1e-3)
+    assert both == pytest.approx((0.1, 0.001, 0.001), 1e-3)

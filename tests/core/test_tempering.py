@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import nmlr
 from nmlr._probes import momentum_flags
-from nmlr._state import INNER_LAGS, INNER_PROMPT
+from nmlr._state import INNER_LAGS, INNER_PROMPT, INNER_SLOW
 from tests.support import loss, scan, start
 
 WARMUP = optax.linear_schedule(0, 0.1, 1000)
@@ -27,6 +27,13 @@ KINDS = {
     "part frozen": (
         optax.partition({"w": optax.adam(0.1), "b": optax.set_to_zero()}, {"w": "w", "b": "b"}),
         INNER_LAGS,
+    ),
+    "momentum 0.95": (optax.sgd(0.1, 0.95), INNER_LAGS),
+    "momentum after normalising": (optax.rmsprop(0.1, momentum=0.9), INNER_LAGS),
+    "nesterov 0.98": (optax.sgd(0.1, 0.98, nesterov=True), INNER_LAGS | INNER_SLOW),
+    "clipped lion": (
+        optax.chain(optax.clip_by_global_norm(1), optax.lion(WARMUP)),
+        INNER_LAGS | INNER_SLOW,
     ),
     "ascent": (optax.adam(-0.1), 0),
     "part ascent": (
@@ -111,10 +118,11 @@ def test_the_limit_anneals_with_the_rate():
 
 
 @pytest.mark.parametrize(
-    ("inner", "push"), [(optax.sgd(1e-3), 0.75), (optax.sgd(1e-3, 1e-6), 0.75 * 176 / 800)]
+    ("momentum", "total_steps", "push"),
+    [(None, 300, 0.75), (1e-6, 300, 0.75 * 176 / 800), (0.99, None, 0.3 * 176 / 800)],
 )
-def test_the_push_comes_sooner_without_momentum(inner, push):
-    tx = nmlr.auto(inner, total_steps=300, heldout_fn=lambda _: 0.0)
+def test_the_push_makes_way_for_the_inner_momentum(momentum, total_steps, push):
+    tx = nmlr.auto(optax.sgd(1e-3, momentum), total_steps=total_steps, heldout_fn=lambda _: 0.0)
     w = jnp.float32(0)
     _, state = tx.update(w, tx.init(w), w)
     updates, state = tx.update(w + 1e-9, state._replace(num_updates=jnp.int32(175)), w + 1)

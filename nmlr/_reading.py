@@ -1,0 +1,71 @@
+"""Finds what kind of model is trained, and so which spread applies to it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nmlr import _kinds, _pretraining
+from nmlr._spread import Corrections, Motion, Spread
+from nmlr._state import ADAPTED, NORMALISED, PRETRAINED, Ledger, flagged, has
+from nmlr._trees import select
+
+
+class Reading(NamedTuple):
+    spread: Spread
+    if_normalised: Spread
+    if_pretrained: Spread
+    has_unit_gains: jax.Array
+    looks_adapted: jax.Array
+    looks_trained: jax.Array
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def read(
+    mean: optax.Params, params: optax.Params, corrections: Corrections, sampled: Any = True
+) -> Reading:
+    """The spread for each kind of model, and the signs of each kind."""
+    motion = Motion(mean, params, sampled)
+    shapes, moving, spread = motion.shapes, motion.gaps > 0, motion.spread(corrections)
+
+    factor, smaller = _kinds.for_depth(shapes, moving)
+    normalised = motion.spread(corrections._replace(least_size=smaller * corrections.least_size))
+    gains = _kinds.unit_gains(shapes, motion.sizes, motion.fourths)
+
+    voters = motion.is_matrix & (moving | ~motion.known)
+    # Adapters are zero only until they move. From then, they must be most of what does.
+    fresh_adapters = _kinds.has_fresh_adapters(shapes, motion.counts == 0, gains)
+    adapted = jnp.where(motion.measured, _kinds.mostly_thin(shapes, voters), fresh_adapters)
+
+    trained = _pretraining.trained_matrices(motion, voters)
+    typical = _pretraining.typical_spread(motion, trained & motion.measured)
+    strict = Spread(*(jnp.maximum(share, typical) for share in spread))
+    told = corrections.pretrained
+    return Reading(
+        spread=spread,
+        if_normalised=normalised.times(factor),
+        if_pretrained=strict.times(_pretraining.FACTOR),
+        has_unit_gains=gains.any() & corrections.heed_normalisation,
+        looks_adapted=adapted & (told is not False),
+        looks_trained=trained.any() if told is None else jnp.array(told),
+    )
+
+
+def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
+    """The spread for this kind of model, which the first check finds and the ledger keeps.
+
+    Any model comes to look trained and to lose its unit gains. Later checks tell only whether the
+    trained or adapted part is the one that moves.
+    """
+    votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
+    gains, adapted, trained = (vote > 0.5 for vote in votes)
+    found = ledger.flags
+    for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (PRETRAINED, trained):
+        found = flagged(found, flag, value)
+    ledger = ledger._replace(flags=jnp.where(ledger.num_checks == 0, found, ledger.flags))
+    spread = select(has(ledger, NORMALISED), reading.if_normalised, reading.spread)
+    spread = select(has(ledger, PRETRAINED) & trained, reading.if_pretrained, spread)
+    if_adapted = reading.spread.times(_kinds.ADAPTER_FACTOR)
+    return ledger, select(has(ledger, ADAPTED) & adapted, if_adapted, spread)

@@ -1,0 +1,51 @@
+"""Tells a rise that the rate caused from one that no lower rate would prevent.
+
+A held-out value can be noisy or lucky, and it can get worse before it gets better: an F1 score
+does, and a loss while BatchNorm statistics settle. A revert then leads to the same rise again, and
+each one lowers the rate, until the run is lost.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from nmlr._rule import huge
+
+_TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
+_STILL, _CALM = 0.005, 0.04  # Spreads at which params can hardly come to harm, and seldom do.
+_UPHILL = 2.0  # A rise above the best, over the best's gain on the baseline.
+_BLOW_UP = 4.0  # A rise, over the value, that is never excused.
+
+
+def differs(value: jax.Array, reference: jax.Array) -> jax.Array:
+    return jnp.abs(value - reference) > _TOLERANCE * jnp.abs(reference)
+
+
+def exceeds(value: jax.Array, reference: jax.Array) -> jax.Array:
+    return (value > reference) & differs(value, reference)
+
+
+def to_beat(
+    value: jax.Array,
+    *,
+    previous: jax.Array,
+    least: jax.Array,
+    best: jax.Array,
+    baseline: jax.Array,
+    spread: jax.Array,
+    searching: jax.Array,
+    missed_before: jax.Array,
+    has_statistics: bool,
+) -> jax.Array:
+    """What `value` is held against: itself if its rise is excused, and else `least` or `best`.
+
+    `least` is the least value since the last revert or excused rise.
+    """
+    still = searching & (spread < _STILL)
+    # A dead network is flat, at about the baseline. With BatchNorm, networks seldom die.
+    alive = (value - best > _UPHILL * (baseline - best)) | has_statistics
+    changing = differs(value, previous)
+    doubtful = (spread < _CALM) & jnp.where(searching, alive, missed_before & changing)
+    # A score of zero gives no measure of a rise.
+    bounded = jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
+    excused = exceeds(value, least) & bounded & (still | doubtful)
+    return jnp.where(excused, value, jnp.where(still | alive | changing, least, best))

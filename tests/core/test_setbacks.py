@@ -1,0 +1,117 @@
+"""A rise that no lower rate would prevent must not make `auto` revert for ever."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nmlr
+from nmlr._spread import Spread
+from nmlr.rules.auto import Design, _rule
+from tests.support import scan
+
+START, GOAL = jnp.array([1.0, -1.0]), jnp.array([1.5, -0.5])
+
+
+# Held-out values, from the share of the way that is done.
+SCORES = {
+    "worse at first": lambda way: (1 - way) ** 2 + jnp.clip(4 * way, 0, 0.3),
+    "falls to zero": lambda way: -jnp.where(way < 0.01, 0.2, jnp.maximum(0, 2 * way - 1)),
+    "starts at zero": lambda way: jnp.where(way < 0.1, 0.1, -way) * (way > 0),
+    "lucky": lambda way: -jnp.where(abs(way - 1e-3) < 1e-3, 13, 10 + 80 * way**3),
+}
+# Factors on the loss, from the share by which the statistics have settled.
+SETTLING = {
+    "upward": lambda share: 1 + share,
+    "via a low": lambda share: 3 + 10 * (share - 0.8) ** 2,
+}
+
+
+@functools.partial(jax.jit, static_argnames=("total_steps", "momentum"))
+def way_done(kind, rate, total_steps, momentum=None):
+    """With one of `SCORES`, or of `SETTLING` if there are statistics with a `momentum`."""
+
+    def way(w):
+        return 1 - jnp.linalg.norm(w - GOAL) / jnp.linalg.norm(START - GOAL)
+
+    def heldout(w, share=None):
+        if share is None:
+            return jnp.stack([score(way(w)) for score in SCORES.values()])[kind]
+        return jnp.stack([factor(share) for factor in SETTLING.values()])[kind] * (1 - way(w)) ** 2
+
+    def step(w, state):
+        share = momentum and 1 - momentum * (1 - nmlr.model_state(state))
+        updates, state = tx.update(w - GOAL, state, w, model_state=share)
+        return w + updates, state
+
+    options = {"model_state": momentum and jnp.float32(0), "heldout_fn": heldout}
+    tx = nmlr.auto(optax.sgd(rate), total_steps=total_steps, **options)
+    return way(nmlr.best_params(scan(step, START, tx.init(START), 1000)[1]))
+
+
+@pytest.mark.parametrize("total_steps", [1000, None])
+@pytest.mark.parametrize("kind", range(len(SCORES)), ids=list(SCORES))
+@given(st.floats(-4, 0))
+def test_the_run_gets_past_a_setback(kind, total_steps, exponent):
+    assert way_done(kind, 10.0**exponent, total_steps) > 0.99
+
+
+@pytest.mark.parametrize(("total_steps", "momentum"), [(None, 0.9), (1000, 0.99)])
+@pytest.mark.parametrize("kind", range(len(SETTLING)), ids=list(SETTLING))
+@given(st.floats(-4, 0))
+def test_the_run_gets_past_statistics_that_settle(kind, total_steps, momentum, exponent):
+    assert way_done(kind, 10.0**exponent, total_steps, momentum) > 0.99
+
+
+RULE = _rule(Design(), 100_000, False)
+
+
+@jax.jit
+def decide(state, value, best, spread):
+    spread = Spread(spread, spread, spread)
+    return RULE.decide(state, value, best, 1.0, jnp.int32(20_000), spread, False)[:2]
+
+
+def decisions(searching, spread, baseline, *values):
+    best = jnp.float32(baseline)
+    state, seen = RULE.init(best)._replace(searching=jnp.array(searching)), ""
+    for value in jnp.array(values, jnp.float32):
+        state, decision = decide(state, value, best, spread)
+        best = best if decision == nmlr.REVERT else min(best, value)
+        seen += "KCR"[decision]
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("spread", "values", "expected"),
+    [
+        (0.001, (2.8, 2.2, 2.3), "KK"),
+        (0.02, (2.8, 2.2, 2.3), "KR"),
+        (0.02, (2.3, 2.29, 3, 3, 2), "KKKK"),
+        (0.05, (2.3, 2.29, 3), "KR"),
+        (0.02, (2.3, 2.2, 3, 2.3, 2.3), "KKKR"),
+        (0.001, (2.3, 2.2, 12), "KR"),
+        (0.001, (0, jnp.finfo("float32").max), "R"),
+    ],
+    ids=["still", "dies", "uphill", "not calm", "dies on the way", "blows up", "NaN from zero"],
+)
+def test_what_the_search_excuses(spread, values, expected):
+    assert decisions(True, spread, *values) == expected
+
+
+@pytest.mark.parametrize(
+    ("spread", "later", "expected"),
+    [
+        (0.02, (12, 12, 11, 9), "RKKK"),
+        (0.05, (12, 12, 11, 9), "RRRK"),
+        (0.02, (40, 40, 40, 9), "RKRK"),
+        (0.02, (60, 60, 60, 9), "RRRK"),
+    ],
+    ids=["lucky best", "not calm", "dead", "blows up"],
+)
+def test_what_tracking_excuses_after_a_miss(spread, later, expected):
+    assert decisions(False, spread, 40, 10, 10, 10, *later) == "KKK" + expected
