@@ -3,12 +3,24 @@
 from typing import NamedTuple
 
 from benchmarks.methods import ABLATIONS, METHODS
-from benchmarks.workloads import ABLATED, MAIN, NORMALISED, PRETRAINED, SHORT, STUDY, WORKLOADS
+from benchmarks.workloads import (
+    ABLATED,
+    MAIN,
+    NORMALISED,
+    PRETRAINED,
+    SETBACKS,
+    SHORT,
+    SLOW_MOMENTUM,
+    STUDY,
+    WORKLOADS,
+)
 
 # First run after the design of `auto` was frozen; docs/auto.md has the particulars.
 UNSEEN = (
     *("n-grams", "deep", "counts", "clicks", "continued"),
     *("gpt2", "lora-t5", "speech-momentum", "deep-mixer", "tower"),
+    *("speech-resnet", "tower-accuracy", "speech-f1"),
+    *("lion-gru", "lion-diffusion", "momentum-0.98"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
@@ -25,6 +37,7 @@ STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmo
 # The paper's four rates span a decade, with the best one third.
 PAPER_OFFSETS = (-1.0, -0.5, 0.0, 0.5)
 GRID_OFFSETS = tuple(half / 2 for half in range(-4, 5))
+DECADES = GRID_OFFSETS[::2]
 
 
 class Job(NamedTuple):
@@ -45,13 +58,19 @@ class Job(NamedTuple):
 def _few(blind: str, *offsets: float) -> dict[str, tuple[float, ...]]:
     """Fewer methods and rates than `MAIN` has. `blind` is `auto` without a detection."""
     peers = dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), offsets)
-    return {"auto": (-2.0, -1.0, 0.0, 1.0, 2.0), blind: (0.0,), **peers}
+    return {"auto": DECADES, blind: (0.0,), **peers}
 
 
-# For each kind of model that `auto` detects: the workloads, and the offsets for each method.
+def _beside_cosine(blind: str) -> dict[str, tuple[float, ...]]:
+    return {"auto": DECADES, blind: DECADES, "cosine": GRID_OFFSETS[1:-1]}
+
+
+# For each kind of run that `auto` detects: the workloads, and the offsets for each method.
 KINDS = {
     "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
     "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
+    "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
+    "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
 }
 EXPERIMENTS = {
     "peers": [

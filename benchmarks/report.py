@@ -42,6 +42,8 @@ def write(folder: Path, out: Path) -> Path:
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "Published models: nats": tables.one_kind(results, "pretrained"),
         "Normalised networks": tables.one_kind(results, "normalised"),
+        "Held-out values with setbacks": tables.one_kind(results, "setbacks"),
+        "Much momentum": tables.one_kind(results, "momentum"),
         "The paper: frame error, %": tables.paper(results, "test"),
         "The paper: phone error, %": tables.paper(results, "phone_error"),
         "The paper: variants of the rule, frame error, %": tables.paper_variants(results),

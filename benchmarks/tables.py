@@ -103,6 +103,7 @@ def one_kind(results: Results, kind: str) -> Rows:
                 "workload": _labelled(name),
                 "method": f"{method}, tuned to {rate}" if swept else method,
                 "result": spread(shown),
+                "worst run": f"{(shown if swept else runs).test.max():.4g}",
                 "auto, median rate": "-" if runs is auto else versus(median(auto), shown),
                 "auto, worst rate": versus(worst(auto), shown),
             }

@@ -29,7 +29,8 @@ class _Evaluation:
         self.splits = jax.device_put(splits, self.everywhere)
         watched = {name: sample(splits[name], workload.watched) for name in ("train", "heldout")}
         self.watched = jax.device_put(watched, self.everywhere)
-        self.loss = jax.jit(nmlr.batched(lambda *args: workload.loss(*args, None)[0], 1024))
+        checked = workload.checked or (lambda *args: workload.loss(*args, None)[0])
+        self.loss = jax.jit(nmlr.batched(checked, 1024))
         self.error = jax.jit(nmlr.batched(workload.error, 1024))
 
 

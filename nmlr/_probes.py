@@ -55,9 +55,9 @@ def warmup_end(
 def momentum_flags(inner: optax.GradientTransformationExtraArgs, params: optax.Params) -> jax.Array:
     """`INNER_LAGS` for descent with momentum, `INNER_PROMPT` for descent without, else 0.
 
-    `INNER_SLOW` marks much momentum.
-    It is 0 for ascent, accumulation and added noise, and for collectives: there the gradients
+    So it is 0 for ascent, accumulation and added noise, and for collectives: there the gradients
     that `update` is given are private or differ between replicas, and must not shape the step.
+    With much momentum, `INNER_SLOW` is set too.
     """
 
     @jax.jit
@@ -70,13 +70,12 @@ def momentum_flags(inner: optax.GradientTransformationExtraArgs, params: optax.P
         zeros = _stand_ins(params)
 
         def feed(state: optax.OptState, *grads: float) -> tuple[optax.OptState, jax.Array]:
-            """The state after these gradients, and the last response's direction, or NaN."""
+            """The state after these gradients, and the sign of the last response; NaN if mixed."""
             for grad in grads:
                 state, response = respond(state, optax.tree.full_like(zeros, _SMALL * grad), zeros)
-            down, up = (response < 0).any(), (response > 0).any()
-            return state, jnp.where(
-                (down & up) | jnp.isnan(response).any(), jnp.nan, up * 1.0 - down
-            )
+            up, down = (response > 0).any(), (response < 0).any()
+            mixed = up & down | jnp.isnan(response).any()
+            return state, jnp.select([mixed, up, down], [jnp.nan, 1.0, -1.0], 0.0)
 
         # Two zeros first, since a warm-up hides noise from the first step.
         state, first = feed(inner.init(zeros), 0)

@@ -4,9 +4,18 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks.workloads import clicks, continuous, language, normalised, phones, transfer, vision
+from benchmarks.workloads import (
+    clicks,
+    continuous,
+    language,
+    normalised,
+    phones,
+    setbacks,
+    transfer,
+    vision,
+)
 from benchmarks.workloads.base import Setup, Workload
 
 
@@ -64,6 +73,15 @@ NORMALISED = {
     "deep-mixer": Entry(normalised.deep_mixer, -2),
     "tower": Entry(normalised.tower, -1, "frame error, %"),
 }
+SETBACKS = {
+    "resnet": Entry(setbacks.resnet, -1),
+    "accuracy": Entry(setbacks.accuracy, -2),
+    "f1": Entry(setbacks.f1, -2, "100 - F1, %"),
+    "rare-classes": Entry(setbacks.rare_classes, -1),
+    "speech-resnet": Entry(setbacks.speech_resnet, -2, "frame error, %"),
+    "tower-accuracy": Entry(setbacks.tower_accuracy, -1, "frame error, %"),
+    "speech-f1": Entry(setbacks.speech_f1, -1, "100 - F1, %"),
+}
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(
         functools.partial(vision.study, activation, optimizer, inputs),
@@ -75,8 +93,14 @@ STUDY = {
 }
 
 
-def _in_300_steps(build: Callable[[Setup], Workload], setup: Setup) -> Workload:
-    return dataclasses.replace(build(setup), steps=300)
+def _altered(name: str, centre: float | None = None, **changes: Any) -> Entry:
+    """A main workload with other settings, and perhaps another grid."""
+    entry = MAIN[name]
+    return Entry(
+        lambda setup: dataclasses.replace(entry.build(setup), **changes),
+        entry.centre if centre is None else centre,
+        entry.unit,
+    )
 
 
 ABLATED = (
@@ -88,14 +112,20 @@ ABLATED = (
     "vae",
     "factors",
 )
-SHORT = {
-    f"{name}-300": MAIN[name]._replace(build=functools.partial(_in_300_steps, MAIN[name].build))
-    for name in ABLATED
+SHORT = {f"{name}-300": _altered(name, steps=300) for name in ABLATED}
+SLOW_MOMENTUM = {
+    "lion": _altered("phones-relu", -3, optimizer="lion", steps=1500),
+    "momentum-0.99": _altered("fashion-mlp", -1.5, optimizer="momentum-0.99", steps=1000),
+    "lion-gru": _altered("gru", -2.5, optimizer="lion", steps=1200),
+    "lion-diffusion": _altered("diffusion", -3, optimizer="lion"),
+    "momentum-0.98": _altered("time-delay", -1.5, optimizer="momentum-0.98", steps=2000),
 }
 WORKLOADS = {
     **MAIN,
     **PRETRAINED,
     **NORMALISED,
+    **SETBACKS,
+    **SLOW_MOMENTUM,
     **SHORT,
     **STUDY,
     "digits": Entry(vision.digits, 0),

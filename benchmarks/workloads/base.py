@@ -36,6 +36,7 @@ class Workload:
       error: `(params, statistics, batch) -> ` the figure that is reported; lower is better.
       optimizer: The name of the inner optimizer.
       watched: How many held-out examples a check reads.
+      checked: What checks and the choice of a checkpoint read, if not the loss; called as `error`.
       more_scores: `model -> ` further figures on the test split.
     """
 
@@ -49,6 +50,7 @@ class Workload:
     batch_size: int
     steps: int
     watched: int
+    checked: Callable[..., jax.Array] | None = None
     more_scores: Callable[[Model], dict[str, float]] = lambda model: {}
 
 

@@ -71,6 +71,7 @@ def test_phones(corpus, capsys):
         ("post-norm", "constant"),
         ("speech-encoder", "constant"),
         ("tower", "constant"),
+        ("resnet", "constant"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
