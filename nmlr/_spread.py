@@ -52,7 +52,8 @@ class Motion:
         self.gap_by_size = jnp.sum(jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes))
         self.known = (self.gap_by_size > 0) & jnp.isfinite(self.gap_by_size)
         self.measured = self.known & sampled  # Until the average is sampled, there is no spread.
-        self.unclear = ~self.measured & ~(sampled & (self.gaps.sum() == 0))
+        # Params that have all blown up to the size of a mask have no gap either.
+        self.at_rest = sampled & (self.gaps.sum() == 0) & (self.sizes.sum() > 0)
 
     def spread(self, corrections: Corrections) -> Spread:
         """The distance of the params from their average, over the size of the average.
@@ -76,7 +77,7 @@ class Motion:
         floors = corrections.least_size**2 * jnp.where(self.is_matrix, self.usual, 0)
         size = jnp.minimum(jnp.maximum(self.sizes, floors), self.gaps / least_motion**2).sum()
         surely = against(jnp.maximum(size, jnp.where(self.gaps > 0, self.usual, 0).sum()))
-        in_full = jnp.where(self.unclear, 1, surely)
+        in_full = jnp.where(self.measured | self.at_rest, surely, 1)
         return Spread(discounted(against(size)), discounted(surely), in_full)
 
 

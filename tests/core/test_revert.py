@@ -49,7 +49,7 @@ def test_params_return_bit_for_bit_from_any_distance(tx, step, dtype, seed):
 
     best = anywhere(float(limits.max) / 2)
     params, state = best, jax.jit(tx.init)(best)
-    for value in (1.0, 0.0, 0.0, 2.0, 0.0):
+    for value in (1.0, 0.0, 0.0, 9.0, 0.0):  # A rise that `auto` never excuses.
         params, state = step(params, state, anywhere(float(limits.max)), value)
         assert jnp.isfinite(params).all()
     np.testing.assert_array_equal(params, best)

@@ -50,3 +50,13 @@ def test_the_certain_spread_counts_a_small_vector_as_ones():
     means = jnp.full(32, 0.01)
     both = read(means, means + 0.001 * SIGNS[0], Corrections()).spread
     assert both == pytest.approx((0.1, 0.001, 0.001), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mean", "param", "sampled", "expected"),
+    [(2, 2.2, True, 0.1), (2, 2, True, 0), (2, 2, False, 1), (1e9, 3e9, True, 1)],
+    ids=["straight", "at rest", "no average yet", "blown up"],
+)
+def test_the_undiscounted_spread_is_small_only_if_the_motion_is(mean, param, sampled, expected):
+    spread = read(jnp.float32(mean), jnp.float32(param), Corrections(), sampled).spread
+    assert (spread.relative, spread.undiscounted) == pytest.approx((0, expected), 1e-3)
