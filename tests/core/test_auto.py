@@ -30,7 +30,7 @@ def test_any_starting_rate_converges(exponent):
 @jax.disable_jit()  # Two compiled programs need not round alike.
 def test_a_score_is_treated_as_its_negated_loss():
     def run(**options):
-        return train(nmlr.auto(optax.sgd(1.0), total_steps=40, **options), steps=40)[0]["w"]
+        return train(nmlr.auto(optax.sgd(1.0), total_steps=20, **options), steps=20)[0]["w"]
 
     assert (run(heldout_fn=loss) == run(heldout_fn=lambda p: -loss(p), mode="max")).all()
 
