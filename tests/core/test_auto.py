@@ -199,6 +199,23 @@ def test_no_trend_outlives_a_revert():
     assert nmlr.info(state).reverts == 1 and w == nmlr.info(state).value == 1
 
 
+@pytest.mark.parametrize("momentum", [0.9, 0.99])
+def test_statistics_that_settle_into_a_higher_loss_do_not_stop_the_search(momentum):
+    def step(w, state):
+        settled = 1 - momentum * (1 - nmlr.model_state(state))
+        updates, state = tx.update(2 * w, state, w, model_state=settled)
+        return w + updates, state
+
+    tx = nmlr.auto(
+        optax.sgd(1e-3),
+        total_steps=1000,
+        model_state=jnp.float32(0),
+        heldout_fn=lambda w, settled: (1 + settled) * w**2,
+    )
+    w = jnp.float32(1)
+    assert nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value < 1e-6
+
+
 def test_a_rate_that_would_kill_the_network_is_never_reached_unjudged():
     x = jax.random.normal(jax.random.key(0), (128, 8))
     labels = (x[:, 0] * x[:, 1] > 0).astype(int)
