@@ -160,7 +160,10 @@ METHODS = {
     ),
     "auto-no-excuses": auto(functools.partial(designed, Design(excuse_setbacks=False))),
     "auto-no-slow": auto(
-        functools.partial(designed, Design(slow_straight_steps=4.0, pace=Pace(slow_push=0.75)))
+        functools.partial(
+            designed,
+            Design(slow_straight_steps=Design.straight_steps, pace=Pace(slow_push=Pace().push)),
+        )
     ),
     "auto-open-ended": auto(nmlr.auto, budgeted=False),
     **{name: auto(functools.partial(designed, design)) for name, design in ABLATIONS.items()},

@@ -91,9 +91,8 @@ def wander(params, seen_by_init=None, sizes=None, pretrained=None):
         updates, state = tx.update(grads, state, params, heldout_fn=lambda _: 1 / (index + 1.0))
         return (optax.apply_updates(params, updates), state), None
 
-    params, state = jax.lax.scan(step, (params, tx.init(seen_by_init or params)), jnp.arange(900))[
-        0
-    ]
+    state = tx.init(seen_by_init or params)
+    params, state = jax.lax.scan(step, (params, state), jnp.arange(900))[0]
     return nmlr.info(state), read(state.average.mean_model[0], params, Corrections())
 
 

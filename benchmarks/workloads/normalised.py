@@ -94,7 +94,7 @@ def vit(setup: Setup) -> Workload:
 
 
 def speech_encoder(setup: Setup) -> Workload:
-    splits, classes = phones.spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = phones.all_frames(setup)
     width, depth, steps = setup.pick((8, 1, 80), (32, 6, 1200), (512, 12, 40_000))
     frames = 2 * speech.CONTEXT + 1
     module = Encoder(frames, width, depth, classes, True, nn.initializers.glorot_uniform())
@@ -102,7 +102,7 @@ def speech_encoder(setup: Setup) -> Workload:
 
 
 def speech_momentum(setup: Setup) -> Workload:
-    splits, classes = phones.spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = phones.all_frames(setup)
     width, depth, steps = setup.pick((8, 1, 80), (32, 4, 1200), (512, 12, 40_000))
     frames = 2 * speech.CONTEXT + 1
     module = Encoder(frames, width, depth, classes, False, nn.linear.default_kernel_init)
@@ -116,7 +116,7 @@ def deep_mixer(setup: Setup) -> Workload:
 
 
 def tower(setup: Setup) -> Workload:
-    splits, classes = phones.spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = phones.all_frames(setup)
     width, depth, steps = setup.pick((8, 1, 80), (96, 6, 2000), (1024, 12, 40_000))
     module = Tower(width, depth, classes)
     return classifier(

@@ -41,6 +41,10 @@ def spliced_splits(
     return [sample(train, frames), sample(heldout, setup.pick(1024, 16_384, None)), test], classes
 
 
+def all_frames(setup: Setup) -> tuple[list[Batch], int]:
+    return spliced_splits(setup, setup.pick(1024, None, None))
+
+
 def recipe(setup: Setup) -> Workload:
     hidden, context, batch_size = TOPOLOGIES[
         setup.topology or setup.pick("small", "small", "ebn50")
@@ -92,7 +96,7 @@ def _pretrained(growing: list[Workload], seed: int) -> Model:
 
 
 def relu(setup: Setup) -> Workload:
-    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = all_frames(setup)
     module = MLP((*setup.pick((32,), (128, 128), (512,) * 4), classes))
     steps, watched = setup.pick((80, 256), (4000, 3072), (40_000, 16_384))
     return classifier(
@@ -115,7 +119,7 @@ class Residual(nn.Module):
 
 
 def residual(setup: Setup) -> Workload:
-    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = all_frames(setup)
     width, blocks, steps = setup.pick((16, 1, 80), (80, 4, 2000), (512, 8, 40_000))
     module = Residual(width, blocks, classes)
     return classifier(module, splits, optimizer="adamw", batch_size=96, steps=steps, watched=1024)
@@ -136,14 +140,14 @@ class TimeDelay(nn.Module):
 
 
 def time_delay(setup: Setup) -> Workload:
-    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = all_frames(setup)
     width, steps = setup.pick((8, 80), (96, 4000), (1024, 40_000))
     module = TimeDelay(width, classes)
     return classifier(module, splits, optimizer="adam", batch_size=64, steps=steps, watched=2048)
 
 
 def long_run(setup: Setup) -> Workload:
-    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = all_frames(setup)
     module = MLP((*setup.pick((16,), (48, 48), (512, 512)), classes), nn.tanh)
     steps = setup.pick(80, 30_000, 30_000)
     return classifier(
@@ -152,7 +156,7 @@ def long_run(setup: Setup) -> Workload:
 
 
 def deep(setup: Setup) -> Workload:
-    splits, classes = spliced_splits(setup, setup.pick(1024, None, None))
+    splits, classes = all_frames(setup)
     module = MLP((*setup.pick((16,) * 2, (48,) * 8, (512,) * 12), classes))
     steps = setup.pick(80, 1200, 40_000)
     return classifier(module, splits, optimizer="adam", batch_size=128, steps=steps, watched=768)

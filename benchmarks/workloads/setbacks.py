@@ -73,10 +73,6 @@ def _by_f1(setup: Setup, splits: list[Batch], wanted: int, optimizer: str) -> Wo
     return _by_accuracy(dataclasses.replace(_small(setup, module, splits, optimizer), error=error))
 
 
-def _frames(setup: Setup) -> tuple[list[Batch], int]:
-    return phones.spliced_splits(setup, setup.pick(1024, None, None))
-
-
 def resnet(setup: Setup) -> Workload:
     return _resnet(setup, vision.fashion(setup, shrink=True), 10, "momentum")
 
@@ -95,7 +91,7 @@ def rare_classes(setup: Setup) -> Workload:
 
 
 def speech_resnet(setup: Setup) -> Workload:
-    return _resnet(setup, *_frames(setup), "adam")
+    return _resnet(setup, *phones.all_frames(setup), "adam")
 
 
 def tower_accuracy(setup: Setup) -> Workload:
@@ -103,6 +99,6 @@ def tower_accuracy(setup: Setup) -> Workload:
 
 
 def speech_f1(setup: Setup) -> Workload:
-    splits, _ = _frames(setup)
+    splits, _ = phones.all_frames(setup)
     second_commonest = int(np.argsort(np.bincount(splits[0][1]))[-2])
     return _by_f1(setup, splits, second_commonest, "momentum")
