@@ -1,11 +1,11 @@
 """The command line, at the quick size."""
 
+import dataclasses
 import math
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pandas as pd
 import pytest
 
@@ -14,6 +14,7 @@ from benchmarks import cost_workloads, records, summary, workloads
 from benchmarks.__main__ import main
 from benchmarks.methods import METHODS
 from benchmarks.training import Trainer
+from benchmarks.workloads.base import sample
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 
@@ -77,9 +78,13 @@ def test_phones(corpus, capsys):
 )
 def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, hub, name, method):
     workload = workloads.build(name, workloads.Setup("quick", corpus))
-    trainer = Trainer(workload, METHODS[method])
+    # Splits of one shape share the compilation of their scores.
+    size = min(len(workload.heldout[0]), len(workload.test[0]), 1024)
+    splits = {split: sample(getattr(workload, split), size) for split in ("heldout", "test")}
+    trainer = Trainer(dataclasses.replace(workload, **splits, watched=size), METHODS[method])
     first, second = (trainer.run(rate, 0) for rate in (0.03, 0.01))
-    assert first["test"] < jax.jit(workload.error)(*workload.init(0), workload.test)
+    (untrained, _), _ = trainer.start(0.03, 0)
+    assert first["test"] < trainer.evaluation.error(*untrained, trainer.evaluation.splits["test"])
     assert len(second["curve"]) == 20 and trainer.advance._cache_size() == 1
 
 
