@@ -5,6 +5,7 @@ from typing import NamedTuple
 from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import (
     ABLATED,
+    HUMPS,
     MAIN,
     NORMALISED,
     PRETRAINED,
@@ -20,6 +21,7 @@ UNSEEN = (
     *("n-grams", "deep", "counts", "clicks", "continued"),
     *("gpt2", "lora-t5", "speech-momentum", "deep-mixer", "tower"),
     *("speech-resnet", "tower-accuracy", "speech-f1"),
+    *("permutations", "product", "sum-accuracy"),
     *("lion-gru", "lion-diffusion", "momentum-0.98"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
@@ -70,6 +72,7 @@ KINDS = {
     "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
     "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
     "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
+    "humps": (HUMPS, _beside_cosine("auto-no-climb")),
     "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
 }
 EXPERIMENTS = {

@@ -21,6 +21,9 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "momentum": functools.partial(optax.sgd, momentum=0.9),
     "adam": optax.adam,
     "adamw": functools.partial(optax.adamw, weight_decay=0.01),
+    "adamw-1": functools.partial(optax.adamw, b2=0.98, weight_decay=1.0),
+    "adamw-0.3": functools.partial(optax.adamw, b2=0.98, weight_decay=0.3),
+    "sgd-decay": lambda rate: optax.chain(optax.add_decayed_weights(0.01), optax.sgd(rate)),
     "adamax": optax.adamax,
     "lion": optax.lion,
     "momentum-0.98": functools.partial(optax.sgd, momentum=0.98),
@@ -159,6 +162,7 @@ METHODS = {
         functools.partial(designed, Design(corrections=Corrections(heed_normalisation=False)))
     ),
     "auto-no-excuses": auto(functools.partial(designed, Design(excuse_setbacks=False))),
+    "auto-no-climb": auto(functools.partial(designed, Design(climb_until=0.0))),
     "auto-no-slow": auto(
         functools.partial(
             designed,

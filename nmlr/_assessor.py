@@ -11,7 +11,7 @@ from nmlr._options import Options
 from nmlr._pacing import Pacing
 from nmlr._rule import REVERT, Rule
 from nmlr._spread import Corrections
-from nmlr._state import INNER_SLOW, ControllerState, Model, PackedLedger, has
+from nmlr._state import ControllerState, Model, PackedLedger, traits
 
 
 class Outcome(NamedTuple):
@@ -89,7 +89,7 @@ class Assessor:
         extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
         if "spread" in extras:
             ledger, extras["spread"] = _reading.applicable(extras["spread"], ledger)
-            extras["slow"] = has(ledger, INNER_SLOW)
+            extras["traits"] = traits(ledger)
         ledger, rule_state, improved = _judge.judge(
             self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )

@@ -111,7 +111,7 @@ def _info(
             upstream_poisoned=jnp.broadcast_to(poisoned, step.shape),
             not_recovering=has(ledger, _state.NOT_RECOVERING),
             misplaced=jnp.broadcast_to(misplaced, step.shape),
-            pretrained=has(ledger, _state.PRETRAINED | _state.ADAPTED),
+            pretrained=_state.traits(ledger).pretrained,
         )
     )
 

@@ -77,6 +77,17 @@ def has(ledger: Ledger, flag: int) -> jax.Array:
     return ledger.flags & flag != 0
 
 
+class Traits(NamedTuple):
+    """What `init` and the first check have found out about the optimizer and the model."""
+
+    slow_momentum: jax.Array
+    pretrained: jax.Array
+
+
+def traits(ledger: Ledger) -> Traits:
+    return Traits(has(ledger, INNER_SLOW), has(ledger, PRETRAINED | ADAPTED))
+
+
 def flagged(flags: jax.Array, flag: int, value: Any) -> jax.Array:
     """`flags`, with one bit set to `value`."""
     return jnp.where(value, flags | flag, flags & ~flag)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from benchmarks.workloads import (
     clicks,
     continuous,
+    humps,
     language,
     normalised,
     phones,
@@ -82,6 +83,15 @@ SETBACKS = {
     "tower-accuracy": Entry(setbacks.tower_accuracy, -1, "frame error, %"),
     "speech-f1": Entry(setbacks.speech_f1, -1, "100 - F1, %"),
 }
+HUMPS = {
+    "sum": Entry(humps.modular_sum, -2, "nats"),
+    "sum-attention": Entry(humps.sum_attention, -2, "nats"),
+    "difference": Entry(humps.difference, -2, "nats"),
+    "parity": Entry(humps.parity, -0.5, "nats"),
+    "permutations": Entry(humps.permutations, -2, "nats"),
+    "product": Entry(humps.product, -2, "nats"),
+    "sum-accuracy": Entry(humps.sum_accuracy, -2, "nats"),
+}
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(
         functools.partial(vision.study, activation, optimizer, inputs),
@@ -125,6 +135,7 @@ WORKLOADS = {
     **PRETRAINED,
     **NORMALISED,
     **SETBACKS,
+    **HUMPS,
     **SLOW_MOMENTUM,
     **SHORT,
     **STUDY,

@@ -55,7 +55,7 @@ def _skewed(splits: list[Batch], common: int) -> list[Batch]:
     return [(x[kept], y[kept]), *others]
 
 
-def _by_accuracy(workload: Workload) -> Workload:
+def by_accuracy(workload: Workload) -> Workload:
     """Checks read the negated score, which is what `mode="max"` makes of it."""
     return dataclasses.replace(workload, checked=lambda *model: workload.error(*model) - 100)
 
@@ -70,7 +70,7 @@ def _by_f1(setup: Setup, splits: list[Batch], wanted: int, optimizer: str) -> Wo
         return 100 - 200 * (found * truth).sum() / jnp.maximum(1, found.sum() + truth.sum())
 
     splits = [(x, (y == wanted).astype(np.int32)) for x, y in splits]
-    return _by_accuracy(dataclasses.replace(_small(setup, module, splits, optimizer), error=error))
+    return by_accuracy(dataclasses.replace(_small(setup, module, splits, optimizer), error=error))
 
 
 def resnet(setup: Setup) -> Workload:
@@ -78,7 +78,7 @@ def resnet(setup: Setup) -> Workload:
 
 
 def accuracy(setup: Setup) -> Workload:
-    return _by_accuracy(_small(setup, _mlp(setup, 10), vision.fashion(setup, shrink=True), "adam"))
+    return by_accuracy(_small(setup, _mlp(setup, 10), vision.fashion(setup, shrink=True), "adam"))
 
 
 def f1(setup: Setup) -> Workload:
@@ -95,7 +95,7 @@ def speech_resnet(setup: Setup) -> Workload:
 
 
 def tower_accuracy(setup: Setup) -> Workload:
-    return _by_accuracy(normalised.tower(setup))
+    return by_accuracy(normalised.tower(setup))
 
 
 def speech_f1(setup: Setup) -> Workload:

@@ -38,6 +38,7 @@ class Design:
     slow_straight_steps: float = 20.0  # The same for much momentum.
     excuse_breakouts: bool = True
     excuse_setbacks: bool = True
+    climb_until: float = 0.5
     undo_straying: bool = True
     heed_small_gains: bool = True
     pace: auto_pacing.Pace = dataclasses.field(default_factory=auto_pacing.Pace)
@@ -203,13 +204,16 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         )
 
     def decide(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, slow: Any
+        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, traits: Any
     ) -> Verdict:
         # An average of a few steps stays close to the params even at far too high a rate.
+        slow = traits.slow_momentum
         straight = jnp.where(slow, design.slow_straight_steps, design.straight_steps)
         more = jnp.hypot(1, straight / auto_pacing.horizon(total_steps, step))
         spread, mark = spread.times(more), best
         if design.excuse_setbacks:
+            # Trained weights have no hump before them, and only a budget can end a vain climb.
+            in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
             mark = to_beat(
                 value,
                 previous=latest(state.window),
@@ -219,6 +223,8 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
                 spread=spread.undiscounted,
                 searching=state.searching,
                 missed_before=state.misses_in_a_row > 0,
+                failed_before=state.failed_once,
+                may_climb=in_time & ~traits.pretrained,
                 has_statistics=has_statistics,
             )
         spread = Spread(*(jnp.maximum(s if design.heed_spread else 0, 1e-9) for s in spread))
@@ -232,7 +238,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             done = step >= total_steps
         return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done
 
-    return Rule(init, decide, lambda state: worst(state.window), extras=("step", "spread", "slow"))
+    return Rule(init, decide, lambda state: worst(state.window), ("step", "spread", "traits"))
 
 
 def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:

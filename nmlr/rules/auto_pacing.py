@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nmlr._pacing import Pacing, Sampling
-from nmlr._state import INNER_PROMPT, INNER_SLOW, Ledger, has
+from nmlr._state import INNER_PROMPT, Ledger, has, traits
 from nmlr._tempering import Tempering
 
 _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
@@ -56,7 +56,7 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         warmup = jnp.where(prompt, max(pace.prompt_warmup, half), max(_HANDOVER, half))
         warmed = jnp.minimum(1, step.astype(float) / warmup)
         # The lead is taken after the sample, which has closed a share `weight` of it.
-        push = jnp.where(has(ledger, INNER_SLOW), pace.slow_push, pace.push)
+        push = jnp.where(traits(ledger).slow_momentum, pace.slow_push, pace.push)
         multiple = push * warmed * weight / (1 - weight)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)

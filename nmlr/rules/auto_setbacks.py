@@ -1,8 +1,9 @@
 """Tells a rise that the rate caused from one that no lower rate would prevent.
 
 A held-out value can be noisy or lucky, and it can get worse before it gets better: an F1 score
-does, and a loss while BatchNorm statistics settle. A revert then leads to the same rise again, and
-each one lowers the rate, until the run is lost.
+does, a loss while BatchNorm statistics settle, and that of a model that memorises before it
+generalises. A revert then leads to the same rise again, and each one lowers the rate, until the run
+is lost.
 """
 
 import jax
@@ -11,13 +12,15 @@ import jax.numpy as jnp
 from nmlr._rule import huge
 
 _TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
+_CREEP = 0.001  # At the foot of a hump, a smaller one is taken for a dead network.
 _STILL, _CALM = 0.005, 0.04  # Spreads at which params can hardly come to harm, and seldom do.
 _UPHILL = 2.0  # A rise above the best, over the best's gain on the baseline.
 _BLOW_UP = 4.0  # A rise, over the value, that is never excused.
+_LITTLE = 0.15  # A gain on the baseline, as a share of it, that leaves a revert little to protect.
 
 
-def differs(value: jax.Array, reference: jax.Array) -> jax.Array:
-    return jnp.abs(value - reference) > _TOLERANCE * jnp.abs(reference)
+def differs(value: jax.Array, reference: jax.Array, share: float = _TOLERANCE) -> jax.Array:
+    return jnp.abs(value - reference) > share * jnp.abs(reference)
 
 
 def exceeds(value: jax.Array, reference: jax.Array) -> jax.Array:
@@ -34,18 +37,27 @@ def to_beat(
     spread: jax.Array,
     searching: jax.Array,
     missed_before: jax.Array,
+    failed_before: jax.Array,
+    may_climb: jax.Array,
     has_statistics: bool,
 ) -> jax.Array:
     """What `value` is held against: itself if its rise is excused, and else `least` or `best`.
 
     `least` is the least value since the last revert or excused rise.
     """
-    still = searching & (spread < _STILL)
+    still, calm = searching & (spread < _STILL), spread < _CALM
     # A dead network is flat, at about the baseline. With BatchNorm, networks seldom die.
     alive = (value - best > _UPHILL * (baseline - best)) | has_statistics
     changing = differs(value, previous)
-    doubtful = (spread < _CALM) & jnp.where(searching, alive, missed_before & changing)
+    doubtful = calm & jnp.where(searching, alive, missed_before & changing)
+    # To cross a hump takes the full rate, so a climb that began calmly goes on at any spread.
+    climbing = (
+        may_climb
+        & ~differs(best, baseline, _LITTLE)
+        & ((least > best) | failed_before & calm)
+        & (alive | differs(value, previous, _CREEP))
+    )
     # A score of zero gives no measure of a rise.
     bounded = jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
-    excused = exceeds(value, least) & bounded & (still | doubtful)
-    return jnp.where(excused, value, jnp.where(still | alive | changing, least, best))
+    excused = bounded & (exceeds(value, least) & (still | doubtful) | (value > least) & climbing)
+    return jnp.where(excused, value, jnp.where(still | alive | changing | climbing, least, best))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -86,6 +87,17 @@ def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, hub, name,
     (untrained, _), _ = trainer.start(0.03, 0)
     assert first["test"] < trainer.evaluation.error(*untrained, trainer.evaluation.splits["test"])
     assert len(second["curve"]) == 20 and trainer.advance._cache_size() == 1
+
+
+@pytest.mark.parametrize("name", workloads.HUMPS)
+def test_a_task_to_memorise_holds_out_other_examples(name):
+    workload = workloads.build(name, workloads.Setup("quick"))
+    inputs = [
+        row.tobytes() for x, _ in (workload.train, workload.heldout, workload.test) for row in x
+    ]
+    assert len(set(inputs)) == len(inputs)
+    assert len(workload.heldout[0]) == len(workload.test[0]) > 50
+    assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
 
 
 def test_a_sweep_resumes_and_reports(tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import nmlr
 from nmlr._spread import Spread
+from nmlr._state import Traits
 from nmlr.rules.auto import Design, _rule
 from tests.support import letters, loss, scan, start, stepper, train
 
@@ -68,7 +69,8 @@ def verdict(values, spread, step, total_steps, searching, slow=False, certain=No
     rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
     state = rule.init(baseline)._replace(searching=jnp.array(searching), previous_heldout=best)
     certain = spread if certain is None else certain
-    return rule.decide(state, value, best, 1.0, step, Spread(spread, certain, certain), slow)[1:3]
+    spread, traits = Spread(spread, certain, certain), Traits(slow, jnp.array(False))
+    return rule.decide(state, value, best, 1.0, step, spread, traits)[1:3]
 
 
 @pytest.mark.parametrize(

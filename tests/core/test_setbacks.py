@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import nmlr
 from nmlr._spread import Spread
+from nmlr._state import Traits
 from nmlr.rules.auto import Design, _rule
 from tests.support import scan
 
@@ -71,16 +72,18 @@ RULE = _rule(Design(), 100_000, False)
 
 
 @jax.jit
-def decide(state, value, best, spread):
-    spread = Spread(spread, spread, spread)
-    return RULE.decide(state, value, best, 1.0, jnp.int32(20_000), spread, False)[:2]
+def decide(state, value, best, spread, step=20_000, pretrained=False):
+    spread, traits = Spread(spread, spread, spread), Traits(False, jnp.asarray(pretrained))
+    return RULE.decide(state, value, best, 1.0, jnp.int32(step), spread, traits)[:2]
 
 
-def decisions(searching, spread, baseline, *values):
+def decisions(searching, spread, baseline, *values, **circumstances):
+    """`spread` is one for all values, or one for each."""
     best = jnp.float32(baseline)
     state, seen = RULE.init(best)._replace(searching=jnp.array(searching)), ""
-    for value in jnp.array(values, jnp.float32):
-        state, decision = decide(state, value, best, spread)
+    values = jnp.array(values, jnp.float32)
+    for value, strayed in zip(values, jnp.full_like(values, jnp.array(spread)), strict=True):
+        state, decision = decide(state, value, best, strayed, **circumstances)
         best = best if decision == nmlr.REVERT else min(best, value)
         seen += "KCR"[decision]
     return seen
@@ -115,3 +118,52 @@ def test_what_the_search_excuses(spread, values, expected):
 )
 def test_what_tracking_excuses_after_a_miss(spread, later, expected):
     assert decisions(False, spread, 40, 10, 10, 10, *later) == "KKK" + expected
+
+
+@pytest.mark.parametrize(
+    ("values", "spreads", "expected"),
+    [
+        ((3, 3.1, 3.5, 5, 4, 2), (0.02, 0.06, 0.07, 0.06, 0.06), "KKKKK"),
+        ((3, 2.9, 2.95, 2.92, 2.94, 3.2), (0.02, 0.02, 0.02, 0.02, 0.06), "KRKKK"),
+        ((3, 3.1, 16), (0.02, 0.06), "KR"),
+        ((3, 2.9, 2.95, 2.95, 2.95, 2.95, 2.95), (0.02,) * 6, "KRKCRK"),
+        ((3, 2.9, 3.5, 3.5), (0.02, 0.06, 0.06), "KRR"),
+        ((3, 2, 2.1, 2.1, 2.3), (0.02, 0.02, 0.02, 0.06), "KRRR"),
+    ],
+    ids=["steep", "creeps after a dip", "blows up", "dead", "never calm", "has learnt"],
+)
+def test_a_climb_that_began_calmly_goes_on_at_any_spread(values, spreads, expected):
+    assert decisions(True, spreads, *values) == expected
+
+
+@pytest.mark.parametrize(
+    ("circumstances", "expected"),
+    [({"step": 50_000}, "K"), ({"step": 50_001}, "R"), ({"pretrained": True}, "R")],
+)
+def test_only_fresh_weights_climb_and_for_half_the_budget(circumstances, expected):
+    assert decisions(False, (0.02, 0.02, 0.06), 3, 3.1, 3.1, 3.5, **circumstances)[-1] == expected
+
+
+@jax.jit
+def least_loss_on_unseen_differences(rate):
+    """Modular subtraction, which a network memorises before it finds the rule."""
+    first, second = jnp.divmod(jax.random.permutation(jax.random.key(0), 17 * 17), 17)
+    x, y = jax.nn.one_hot(jnp.stack([first, 17 + second]), 34).sum(0), (first - second) % 17
+
+    def loss(w, part):
+        logits = (x[part] @ w[:34]) ** 2 @ w[34:].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y[part]).mean()
+
+    def step(w, state):
+        updates, state = tx.update(jax.grad(loss)(w, slice(200)), state, w)
+        return w + updates, state
+
+    inner = optax.adamw(rate, b2=0.98, weight_decay=1.0)
+    tx = nmlr.auto(inner, total_steps=1000, heldout_fn=lambda w: loss(w, slice(200, None)))
+    w = jax.random.normal(jax.random.key(1), (51, 48)) / 6
+    return nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value
+
+
+@pytest.mark.parametrize("rate", [1e-4, 1e-2, 1.0])
+def test_a_network_that_memorises_first_comes_to_generalise(rate):
+    assert least_loss_on_unseen_differences(rate) < 0.5
