@@ -54,6 +54,13 @@ CONTROLLERS: dict[str, Callable[..., Any]] = {
     "armijo": _in_step(nmlr.nonmonotone, armijo=1e-4),
     "params only": _in_step(nmlr.nonmonotone, snapshot="params"),
     "offload": _in_step(nmlr.nonmonotone, offload=True),
+    "flattened": lambda inner, **options: CONTROLLERS["nonmonotone"](
+        optax.flatten(inner), **options
+    ),
+    "auto, flattened": lambda inner, **options: CONTROLLERS["auto"](
+        optax.flatten(inner), **options
+    ),
+    "optax.flatten alone": lambda inner, **_: optax.flatten(inner),
     "1 idle cond": functools.partial(_idle_branches, 1),
     "4 idle conds": functools.partial(_idle_branches, 4),
 }
@@ -95,9 +102,14 @@ SUITES = {
         Case("swb300", 250, "sgd"),
         Case("swb300 x 10", 32, "sgd"),
     ],
+    "leaves": [
+        Case(model, batch, controllers=("flattened", "auto, flattened", "optax.flatten alone"))
+        for model, batch in (("1k", 32), ("100k", 32), ("transformer", 8))
+    ],
     "modes": [
         *(Case("2M", 128, mode=mode) for mode in ("jit", "no donation", "scan", "vmap", "nnx")),
         Case("2M", 128, dtype="bfloat16"),
+        Case("100k", mode="eager", controllers=("nonmonotone", "auto")),
         Case("2M equinox", 128),
         Case("100k", mode="scan"),
     ],

@@ -95,6 +95,11 @@ def _jit(
     return functools.partial(step, batch=batch), (params, tx.init(params))
 
 
+def _eager(tx: Any, params: Any, loss: Any, keywords: Any, batch: Any) -> Stepper:
+    step = step_function(tx, jax.jit(loss), keywords)
+    return functools.partial(step, batch=batch), (params, tx.init(params))
+
+
 def _scan(tx: Any, params: Any, loss: Any, keywords: Any, batch: Any) -> Stepper:
     step = step_function(tx, loss, keywords)
 
@@ -141,6 +146,7 @@ def _nnx_jit(tx: Any, model: Any, loss: Any, keywords: Any, batch: Any) -> Stepp
 MODES: dict[str, Callable[..., Stepper]] = {
     "jit": _jit,
     "no donation": functools.partial(_jit, donate=()),
+    "eager": _eager,
     "scan": _scan,
     "vmap": functools.partial(_mapped, devices=False),
     "pmap": functools.partial(_mapped, devices=True),

@@ -14,11 +14,19 @@ def digest(leaf: Any) -> jax.Array:
 
 
 def has_nan(tree: Any) -> jax.Array:
-    return _trees.any_leaf(lambda leaf: jnp.isnan(digest(leaf)), tree)
+    return _trees.any_leaf(_is_nan, tree)
 
 
 def has_spoilt(tree: Any, sound: Any) -> jax.Array:
     """Whether anything is non-finite that is finite in `sound`; some states hold inf by design."""
-    return _trees.any_leaf(
-        lambda now, then: ~jnp.isfinite(digest(now)) & jnp.isfinite(digest(then)), tree, sound
-    )
+    return _trees.any_leaf(_is_spoilt, tree, sound)
+
+
+@jax.jit
+def _is_nan(leaf: jax.Array) -> jax.Array:
+    return jnp.isnan(digest(leaf))
+
+
+@jax.jit
+def _is_spoilt(now: jax.Array, then: jax.Array) -> jax.Array:
+    return ~jnp.isfinite(digest(now)) & jnp.isfinite(digest(then))

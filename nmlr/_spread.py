@@ -86,6 +86,7 @@ def _usual_size(leaf: jax.Array) -> float:
     return leaf.size * _trees.usual_element(leaf) ** 2
 
 
+@jax.jit
 def _products(param: Any, mean: jax.Array) -> list[jax.Array]:
     param, mean = _trees.widened(param), _trees.widened(mean)
     size = abs(mean)

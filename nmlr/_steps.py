@@ -13,22 +13,27 @@ from nmlr import _reductions, _trees
 REVERT_STEPS = 2
 
 
-def map_trained(change: Callable[..., jax.Array], updates: optax.Updates, *params: Any) -> Any:
+def map_trained(
+    change: Callable[..., jax.Array], updates: optax.Updates, *params: Any, **scalars: Any
+) -> Any:
+    """Give it a jitted `change`, which is traced once for each shape and not for each leaf."""
+
     def change_leaf(update: Any, *leaves: Any) -> Any:
         trained = update is not None and _trees.is_inexact(leaves[0])
-        return change(update, *leaves) if trained else update
+        return change(update, *leaves, **scalars) if trained else update
 
     return jax.tree.map(change_leaf, updates, *params, is_leaf=lambda node: node is None)
 
 
 def scaled(updates: optax.Updates, params: optax.Params, scale: jax.Array) -> optax.Updates:
     """`scale * updates`, in the params' dtypes."""
+    return map_trained(_scale_leaf, updates, params, scale=scale)
 
-    def scale_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
-        update = _trees.widened(update)
-        return (update * scale.astype(update.dtype)).astype(jax.typeof(param).dtype)
 
-    return map_trained(scale_leaf, updates, params)
+@jax.jit
+def _scale_leaf(update: jax.Array, param: jax.Array, scale: jax.Array) -> jax.Array:
+    update = _trees.widened(update)
+    return (update * scale.astype(update.dtype)).astype(param.dtype)
 
 
 def redirected(
@@ -39,18 +44,21 @@ def redirected(
     A zero update is not pushed: it may freeze or prune.
     """
     multiple = jnp.where(reverting, -1.0, push)
-    active, onward = multiple != 0, jnp.logical_not(reverting)
+    scalars = {"multiple": multiple, "active": multiple != 0, "onward": jnp.logical_not(reverting)}
+    return map_trained(_redirect_leaf, updates, params, anchor, **scalars)
 
-    def redirect_leaf(update: jax.Array, param: jax.Array, behind: jax.Array) -> jax.Array:
-        lead = _trees.widened(param) - _trees.widened(behind)
-        # A select on `lead` would slow Adam's step. `guarded` clears the NaN of an infinite lead.
-        shift = jnp.where(onward & (update == 0), 0, multiple.astype(lead.dtype)) * lead
-        further = jnp.where(onward & (update != 0), update, 0) + shift.astype(update.dtype)
-        # A CPU turns one select on a scalar into a branch, and so skips the read of `anchor` on
-        # most steps. Give it a second, and it may choose the wrong one.
-        return jnp.where(active, further, update)
 
-    return map_trained(redirect_leaf, updates, params, anchor)
+@jax.jit
+def _redirect_leaf(
+    update: jax.Array, param: jax.Array, behind: jax.Array, multiple: Any, active: Any, onward: Any
+) -> jax.Array:
+    lead = _trees.widened(param) - _trees.widened(behind)
+    # A select on `lead` would slow Adam's step. `guarded` clears the NaN of an infinite lead.
+    shift = jnp.where(onward & (update == 0), 0, multiple.astype(lead.dtype)) * lead
+    further = jnp.where(onward & (update != 0), update, 0) + shift.astype(update.dtype)
+    # A CPU turns one select on a scalar into a branch, and so skips the read of `anchor` on most
+    # steps. Give it a second, and it may choose the wrong one.
+    return jnp.where(active, further, update)
 
 
 def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) -> optax.Updates:
@@ -58,19 +66,21 @@ def guarded(updates: optax.Updates, params: optax.Params, reverting: jax.Array) 
 
     No update repairs a NaN, and beyond half the dtype's range `best - params` can overflow.
     """
+    return map_trained(_guard_leaf, updates, params, reverting=reverting)
 
-    def guard_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
-        largest = _trees.widened(jnp.finfo(update.dtype).max)
-        limit = jnp.where(reverting, largest, largest / 2)
-        return jnp.where(abs(_trees.widened(param) + _trees.widened(update)) <= limit, update, 0)
 
-    return map_trained(guard_leaf, updates, params)
+@jax.jit
+def _guard_leaf(update: jax.Array, param: jax.Array, reverting: jax.Array) -> jax.Array:
+    largest = _trees.widened(jnp.finfo(update.dtype).max)
+    limit = jnp.where(reverting, largest, largest / 2)
+    return jnp.where(abs(_trees.widened(param) + _trees.widened(update)) <= limit, update, 0)
 
 
 def descent(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
     """`-<grads, updates>`, which for SGD is the rate times `|g|^2`."""
+    return -jnp.asarray(sum(jax.tree.leaves(map_trained(_product, updates, grads))))
 
-    def product(update: jax.Array, grad: jax.Array) -> jax.Array:
-        return _reductions.total((_trees.widened(update) * _trees.widened(grad)).real).astype(float)
 
-    return -jnp.asarray(sum(jax.tree.leaves(map_trained(product, updates, grads))))
+@jax.jit
+def _product(update: jax.Array, grad: jax.Array) -> jax.Array:
+    return _reductions.total((_trees.widened(update) * _trees.widened(grad)).real).astype(float)

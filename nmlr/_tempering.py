@@ -1,7 +1,8 @@
 """Shortens the elements of an update that would do harm."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ def tempered(
         updates = _cautious(updates, params, grads, factor)
     # The limit anneals too, or the longest steps would not.
     annealed = limit if state.envelope is None else limit * state.envelope
-    return _limited(updates, params, annealed, leak)
+    return _steps.map_trained(_limit_leaf, updates, params, free=(1 - leak) * annealed, leak=leak)
 
 
 def _cautious(
@@ -47,28 +48,25 @@ def _cautious(
     """`updates`, with `factor` on the elements that lead up the gradient."""
     if _trees.shapes(grads) != _trees.shapes(updates):  # One gradient for each example, say.
         return updates
-
-    def damp_leaf(update: jax.Array, _: jax.Array, grad: jax.Array) -> jax.Array:
-        uphill = (_trees.widened(update) * _trees.widened(grad).conj()).real > 0
-        return jnp.where(uphill, update * factor.astype(update.dtype), update)
-
-    return _steps.map_trained(damp_leaf, updates, params, _trees.like(updates, grads))
+    grads = _trees.like(updates, grads)
+    return _steps.map_trained(_damp_leaf, updates, params, grads, factor=factor)
 
 
-def _limited(
-    updates: optax.Updates, params: optax.Params, limit: Any, leak: float
-) -> optax.Updates:
-    """`updates`, less most of what would move a real element by more than `limit` of its size."""
+@jax.jit
+def _damp_leaf(update: jax.Array, _: jax.Array, grad: jax.Array, factor: jax.Array) -> jax.Array:
+    uphill = (_trees.widened(update) * _trees.widened(grad).conj()).real > 0
+    return jnp.where(uphill, update * factor.astype(update.dtype), update)
 
-    def limit_leaf(update: jax.Array, param: jax.Array) -> jax.Array:
-        if jnp.iscomplexobj(update):
-            return update
-        wide = _trees.widened(update)
-        size = jnp.maximum(abs(_trees.widened(param)), _trees.usual_element(update))
-        room = size * jnp.asarray((1 - leak) * limit, wide.dtype)
-        low, high = leak * wide - room, leak * wide + room
-        # `clip` takes three times the instructions on a CPU, for its care with NaN.
-        below = jnp.where(wide > high, high, wide)
-        return jnp.where(below < low, low, below).astype(update.dtype)
 
-    return _steps.map_trained(limit_leaf, updates, params)
+@functools.partial(jax.jit, static_argnames="leak")
+def _limit_leaf(update: jax.Array, param: jax.Array, free: jax.Array, leak: float) -> jax.Array:
+    """A real element keeps a share `leak` of its update, and the rest up to `free` of its size."""
+    if jnp.iscomplexobj(update):
+        return update
+    wide = _trees.widened(update)
+    size = jnp.maximum(abs(_trees.widened(param)), _trees.usual_element(update))
+    room = size * free.astype(wide.dtype)
+    low, high = leak * wide - room, leak * wide + room
+    # `clip` takes three times the instructions on a CPU, for its care with NaN.
+    below = jnp.where(wide > high, high, wide)
+    return jnp.where(below < low, low, below).astype(update.dtype)

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import nmlr
+from nmlr import _trees
 from tests.support import STEPS, each_rule, loss, main_rules, scan, start, stepper, train, unstable
 
 
@@ -216,3 +217,15 @@ def test_a_step_between_checks_meets_one_branch(rule):
     tx = unstable(rule, heldout_fn=loss)
     text = jax.jit(stepper(tx)).lower(start(), tx.init(start())).compile().as_text()
     assert text[text.index("\nENTRY") :].count(" conditional(") == 1
+
+
+@main_rules
+def test_leaves_of_one_shape_share_the_tracing_of_their_update(rule, monkeypatch):
+    widened, seen = _trees.widened, []
+    monkeypatch.setattr(
+        _trees, "widened", lambda leaf: seen.append(jnp.shape(leaf)) or widened(leaf)
+    )
+    tx = rule(optax.adam(0.1), every=4, heldout_fn=lambda params: params[0].sum())
+    params = [jnp.ones(37), *[jnp.ones(41)] * 5]
+    jax.eval_shape(tx.update, params, jax.eval_shape(tx.init, params), params)
+    assert seen.count((41,)) == seen.count((37,)) > 0

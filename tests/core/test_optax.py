@@ -15,6 +15,7 @@ INNERS = {
     "masked": lambda: optax.masked(optax.sgd(5.0), {"w": True, "b": True}),
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(learning_rate=5.0),
     "apply_if_finite": lambda: optax.apply_if_finite(optax.sgd(5.0), 3),
+    "flatten": lambda: optax.flatten(optax.adam(5.0)),
     "adagrad": lambda: optax.adagrad(50.0),
     "adadelta": lambda: optax.adadelta(2000.0),
     "muon": lambda: optax.contrib.muon(10.0),

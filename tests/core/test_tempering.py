@@ -30,6 +30,7 @@ KINDS = {
     ),
     "momentum 0.95": (optax.sgd(0.1, 0.95), INNER_LAGS),
     "momentum after normalising": (optax.rmsprop(0.1, momentum=0.9), INNER_LAGS),
+    "flattened lion": (optax.flatten(optax.lion(0.1)), INNER_LAGS | INNER_SLOW),
     "nesterov 0.98": (optax.sgd(0.1, 0.98, nesterov=True), INNER_LAGS | INNER_SLOW),
     "clipped lion": (
         optax.chain(optax.clip_by_global_norm(1), optax.lion(WARMUP)),
