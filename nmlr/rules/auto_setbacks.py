@@ -16,6 +16,7 @@ _CREEP = 0.001  # At the foot of a hump, a smaller one is taken for a dead netwo
 _STILL, _CALM = 0.005, 0.04  # Spreads at which params can hardly come to harm, and seldom do.
 _UPHILL = 2.0  # A rise above the best, over the best's gain on the baseline.
 _BLOW_UP = 4.0  # A rise, over the value, that is never excused.
+_HEIGHT, _STEEP = 0.03, 10.0  # A clear rise above the best: over the best, or over its gain.
 _LITTLE = 0.15  # A gain on the baseline, as a share of it, that leaves a revert little to protect.
 
 
@@ -50,12 +51,15 @@ def to_beat(
     alive = (value - best > _UPHILL * (baseline - best)) | has_statistics
     changing = differs(value, previous)
     doubtful = calm & jnp.where(searching, alive, missed_before & changing)
+    # A lower rise may be the noise of too high a rate on a weak signal.
+    clear = differs(value, best, _HEIGHT) | (value - best > _STEEP * (baseline - best))
     # To cross a hump takes the full rate, so a climb that began calmly goes on at any spread.
     climbing = (
         may_climb
         & ~differs(best, baseline, _LITTLE)
         & ((least > best) | failed_before & calm)
         & (alive | differs(value, previous, _CREEP))
+        & (calm | clear)
     )
     # A score of zero gives no measure of a rise.
     bounded = jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
