@@ -51,7 +51,7 @@ def to_beat(
     alive = (value - best > _UPHILL * (baseline - best)) | has_statistics
     changing = differs(value, previous)
     doubtful = calm & jnp.where(searching, alive, missed_before & changing)
-    # A lower rise may be the noise of too high a rate on a weak signal.
+    # Any other rise may be the noise of too high a rate on a weak signal.
     clear = differs(value, best, _HEIGHT) | (value - best > _STEEP * (baseline - best))
     # To cross a hump takes the full rate, so a climb that began calmly goes on at any spread.
     climbing = (
@@ -59,7 +59,7 @@ def to_beat(
         & ~differs(best, baseline, _LITTLE)
         & ((least > best) | failed_before & calm)
         & (alive | differs(value, previous, _CREEP))
-        & (calm | clear)
+        & (calm & ~searching | clear)
     )
     # A score of zero gives no measure of a rise.
     bounded = jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))

@@ -125,12 +125,21 @@ def test_what_tracking_excuses_after_a_miss(spread, later, expected):
     [
         ((3, 3.1, 3.5, 5, 4, 2), (0.02, 0.06, 0.07, 0.06, 0.06), "KKKKK"),
         ((3, 2.9, 2.95, 2.92, 2.94, 3.2), (0.02, 0.02, 0.02, 0.02, 0.06), "KRKKK"),
+        ((3, 2.99, 3.025, 3.06), (0.02, 0.02, 0.06), "KKR"),
         ((3, 3.1, 16), (0.02, 0.06), "KR"),
         ((3, 2.9, 2.95, 2.95, 2.95, 2.95, 2.95), (0.02,) * 6, "KRKCRK"),
         ((3, 2.9, 3.5, 3.5), (0.02, 0.06, 0.06), "KRR"),
         ((3, 2, 2.1, 2.1, 2.3), (0.02, 0.02, 0.02, 0.06), "KRRR"),
     ],
-    ids=["steep", "creeps after a dip", "blows up", "dead", "never calm", "has learnt"],
+    ids=[
+        "steep",
+        "creeps after a dip",
+        "low beside the gain",
+        "blows up",
+        "dead",
+        "never calm",
+        "has learnt",
+    ],
 )
 def test_a_climb_that_began_calmly_goes_on_at_any_spread(values, spreads, expected):
     assert decisions(True, spreads, *values) == expected
