@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import nmlr
 from benchmarks import machine
 from benchmarks.methods import CHECKS, Method
-from benchmarks.workloads.base import Batch, Model, Workload, batch_order, sample
+from benchmarks.workloads.base import Batch, Model, Workload, batch_order, evaluated, sample
 
 
 class _Evaluation:
@@ -29,7 +29,7 @@ class _Evaluation:
         self.splits = jax.device_put(splits, self.everywhere)
         watched = {name: sample(splits[name], workload.watched) for name in ("train", "heldout")}
         self.watched = jax.device_put(watched, self.everywhere)
-        checked = workload.checked or (lambda *args: workload.loss(*args, None)[0])
+        checked = workload.checked or evaluated(workload.loss)
         self.loss = jax.jit(nmlr.batched(checked, 1024))
         self.error = jax.jit(nmlr.batched(workload.error, 1024))
 

@@ -54,6 +54,16 @@ class Workload:
     more_scores: Callable[[Model], dict[str, float]] = lambda model: {}
 
 
+def evaluated(loss: Callable[..., tuple[jax.Array, Any]]) -> Callable[..., jax.Array]:
+    """A workload's `loss` in evaluation, to be called as its `error` is."""
+    return lambda params, statistics, batch: loss(params, statistics, batch, None)[0]
+
+
+def by_accuracy(workload: Workload) -> Workload:
+    """Checks read the negated score, which is what `mode="max"` makes of it."""
+    return dataclasses.replace(workload, checked=lambda *model: workload.error(*model) - 100)
+
+
 class MLP(nn.Module):
     widths: Sequence[int]
     activation: Callable[[jax.Array], jax.Array] = nn.relu

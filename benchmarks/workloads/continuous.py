@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from benchmarks.workloads.base import MLP, Batch, Setup, Workload, initializer
+from benchmarks.workloads.base import MLP, Batch, Setup, Workload, evaluated, initializer
 from benchmarks.workloads.vision import fashion
 
 _PARTS = slice(16_384, None), slice(8192), slice(8192, 16_384)  # Train, held-out and test.
@@ -16,9 +16,7 @@ _PARTS = slice(16_384, None), slice(8192), slice(8192, 16_384)  # Train, held-ou
 
 def _scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) -> Workload:
     train, heldout, test = splits
-    return Workload(
-        train, heldout, test, init, loss, lambda *arguments: loss(*arguments, None)[0], **settings
-    )
+    return Workload(train, heldout, test, init, loss, evaluated(loss), **settings)
 
 
 def _regression(

@@ -10,8 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from benchmarks.workloads.base import MLP, Batch, Setup, Workload, classifier, sample
-from benchmarks.workloads.setbacks import by_accuracy
+from benchmarks.workloads.base import (
+    MLP,
+    Batch,
+    Setup,
+    Workload,
+    by_accuracy,
+    classifier,
+    evaluated,
+    sample,
+)
 
 
 class Attention(nn.Module):
@@ -42,50 +50,60 @@ def _table(symbols: int, operation: Callable[[Any, Any], Any]) -> Batch:
     return pairs, np.asarray(operation(*pairs.T) % symbols, np.int32)
 
 
-def _task(module: nn.Module, examples: Batch, unseen: int, **settings: Any) -> Workload:
-    """Holds out `unseen` examples, and as many for the test."""
-    heldout, test, train = zip(
-        *(np.split(array, [unseen, 2 * unseen]) for array in sample(examples, None)), strict=True
-    )
-    return classifier(module, (train, heldout, test), watched=unseen, **settings)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Task:
+    optimizer: str
+    batch_size: int
+    steps: int  # At the standard size.
+    unseen: int  # How many examples are held out, and as many for the test.
+    checks_accuracy: bool = False
 
-
-def _in_nats(workload: Workload) -> Workload:
-    """The error rate of a model that has generalised is zero, and tells no methods apart."""
-    return dataclasses.replace(workload, error=lambda *model: workload.loss(*model, None)[0])
-
-
-def _sum(setup: Setup, optimizer: str) -> Workload:
-    steps = setup.pick(80, 4000, 40_000)
-    examples = _table(23, np.add)
-    return _task(Embedded(23), examples, 65, optimizer=optimizer, batch_size=128, steps=steps)
+    def workload(self, setup: Setup, module: nn.Module, examples: Batch) -> Workload:
+        parts = (
+            np.split(array, [self.unseen, 2 * self.unseen]) for array in sample(examples, None)
+        )
+        heldout, test, train = zip(*parts, strict=True)
+        workload = classifier(
+            module,
+            (train, heldout, test),
+            optimizer=self.optimizer,
+            batch_size=self.batch_size,
+            steps=setup.pick(80, self.steps, 10 * self.steps),
+            watched=self.unseen,
+        )
+        if self.checks_accuracy:
+            workload = by_accuracy(workload)
+        # The error rate of a model that has generalised is zero, and tells no methods apart.
+        return dataclasses.replace(workload, error=evaluated(workload.loss))
 
 
 def modular_sum(setup: Setup) -> Workload:
-    return _in_nats(_sum(setup, "adamw-1"))
+    task = _Task(optimizer="adamw-1", batch_size=128, steps=4000, unseen=65)
+    return task.workload(setup, Embedded(23), _table(23, np.add))
 
 
 def sum_accuracy(setup: Setup) -> Workload:
-    return _in_nats(by_accuracy(_sum(setup, "adamw-0.3")))
+    task = _Task(optimizer="adamw-0.3", batch_size=128, steps=4000, unseen=65, checks_accuracy=True)
+    return task.workload(setup, Embedded(23), _table(23, np.add))
 
 
 def sum_attention(setup: Setup) -> Workload:
-    settings = {"optimizer": "adamw-1", "batch_size": 64, "steps": setup.pick(80, 4000, 40_000)}
-    return _in_nats(_task(Attention(19), _table(19, np.add), 70, **settings))
+    task = _Task(optimizer="adamw-1", batch_size=64, steps=4000, unseen=70)
+    return task.workload(setup, Attention(19), _table(19, np.add))
 
 
 def difference(setup: Setup) -> Workload:
     pairs, results = _table(29, np.subtract)
     examples = np.eye(29, dtype=np.float32)[pairs], results
-    settings = {"optimizer": "adamw-0.3", "batch_size": 128, "steps": setup.pick(80, 3000, 30_000)}
-    return _in_nats(_task(MLP((96, 29), jnp.square), examples, 150, **settings))
+    task = _Task(optimizer="adamw-0.3", batch_size=128, steps=3000, unseen=150)
+    return task.workload(setup, MLP((96, 29), jnp.square), examples)
 
 
 def parity(setup: Setup) -> Workload:
     bits = np.random.default_rng(0).choice(np.float32([-1, 1]), (1700, 30))
     examples = bits, (bits[:, :3].prod(1) > 0).astype(np.int32)
-    settings = {"optimizer": "sgd-decay", "batch_size": 32, "steps": setup.pick(80, 5000, 50_000)}
-    return _in_nats(_task(MLP((128, 2)), examples, 500, **settings))
+    task = _Task(optimizer="sgd-decay", batch_size=32, steps=5000, unseen=500)
+    return task.workload(setup, MLP((128, 2)), examples)
 
 
 def permutations(setup: Setup) -> Workload:
@@ -96,10 +114,10 @@ def permutations(setup: Setup) -> Workload:
         composed = np.take_along_axis(group[first], group[second], 1)
         return (composed[:, None] == group).all(-1).argmax(-1)
 
-    settings = {"optimizer": "adamw-0.3", "batch_size": 64, "steps": setup.pick(80, 5000, 50_000)}
-    return _in_nats(_task(Embedded(24, nn.gelu), _table(24, compose), 80, **settings))
+    task = _Task(optimizer="adamw-0.3", batch_size=64, steps=5000, unseen=80)
+    return task.workload(setup, Embedded(24, nn.gelu), _table(24, compose))
 
 
 def product(setup: Setup) -> Workload:
-    settings = {"optimizer": "adamw-1", "batch_size": 96, "steps": setup.pick(80, 3000, 30_000)}
-    return _in_nats(_task(Attention(31), _table(31, np.multiply), 150, **settings))
+    task = _Task(optimizer="adamw-1", batch_size=96, steps=3000, unseen=150)
+    return task.workload(setup, Attention(31), _table(31, np.multiply))

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from benchmarks.data import text
-from benchmarks.workloads.base import Model, Setup, Workload, classifier, pretrained, sample
+from benchmarks.workloads.base import (
+    Model,
+    Setup,
+    Workload,
+    classifier,
+    evaluated,
+    pretrained,
+    sample,
+)
 
 
 class Transformer(nn.Module):
@@ -59,9 +67,8 @@ def language_model(setup: Setup, module: nn.Module, length: int, **settings: Any
     windows = text.load(setup.data, length + 1)
     splits = [sample((part[:, :-1], part[:, 1:]), None) for part in windows]
     workload = classifier(module, splits, batch_size=setup.pick(16, 16, 64), **settings)
-    return dataclasses.replace(
-        workload, error=lambda *arguments: workload.loss(*arguments, None)[0] / math.log(2)
-    )
+    nats = evaluated(workload.loss)
+    return dataclasses.replace(workload, error=lambda *model: nats(*model) / math.log(2))
 
 
 def transformer(setup: Setup) -> Workload:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import linen as nn
 
 from benchmarks.workloads import normalised, phones, vision
-from benchmarks.workloads.base import MLP, Batch, Setup, Workload, classifier
+from benchmarks.workloads.base import MLP, Batch, Setup, Workload, by_accuracy, classifier
 
 _SHIRT = 6
 
@@ -53,11 +53,6 @@ def _skewed(splits: list[Batch], common: int) -> list[Batch]:
     (x, y), *others = splits
     kept = (y < common) | (np.random.default_rng(0).uniform(size=len(y)) < 0.05)
     return [(x[kept], y[kept]), *others]
-
-
-def by_accuracy(workload: Workload) -> Workload:
-    """Checks read the negated score, which is what `mode="max"` makes of it."""
-    return dataclasses.replace(workload, checked=lambda *model: workload.error(*model) - 100)
 
 
 def _by_f1(setup: Setup, splits: list[Batch], wanted: int, optimizer: str) -> Workload:
