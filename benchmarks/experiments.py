@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     MAIN,
     NORMALISED,
     PRETRAINED,
+    SCALES,
     SETBACKS,
     SHORT,
     SLOW_MOMENTUM,
@@ -22,6 +23,7 @@ UNSEEN = (
     *("gpt2", "lora-t5", "speech-momentum", "deep-mixer", "tower"),
     *("speech-resnet", "tower-accuracy", "speech-f1"),
     *("permutations", "product", "sum-accuracy"),
+    *("sine-volume", "speech-multiplier", "torch-gru"),
     *("lion-gru", "lion-diffusion", "momentum-0.98"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
@@ -73,6 +75,7 @@ KINDS = {
     "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
     "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
     "humps": (HUMPS, _beside_cosine("auto-no-climb")),
+    "scales": (SCALES, _beside_cosine("auto-no-matrices")),
     "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
 }
 EXPERIMENTS = {

@@ -142,6 +142,7 @@ ABLATIONS = {
     "auto-no-search": Design(search_until=0.0, pace=Pace(first_scale=1.0)),
     "auto-no-spread": Design(heed_spread=False),
     "auto-no-least-size": Design(corrections=Corrections(least_size=0.0)),
+    "auto-no-matrices": Design(heed_matrices=False),
     "auto-no-sluggish": Design(corrections=Corrections(sluggish=0.0)),
     "auto-no-radial": Design(corrections=Corrections(straight=math.inf)),
     "auto-no-short-horizon": Design(straight_steps=0.0),

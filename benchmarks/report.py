@@ -44,6 +44,7 @@ def write(folder: Path, out: Path) -> Path:
         "Normalised networks": tables.one_kind(results, "normalised"),
         "Held-out values with setbacks": tables.one_kind(results, "setbacks"),
         "Humps: nats": tables.one_kind(results, "humps"),
+        "Matrices of unusual sizes": tables.one_kind(results, "scales"),
         "Much momentum": tables.one_kind(results, "momentum"),
         "The paper: frame error, %": tables.paper(results, "test"),
         "The paper: phone error, %": tables.paper(results, "phone_error"),

@@ -5,12 +5,13 @@ import math
 import jax
 import jax.numpy as jnp
 
+from nmlr._spread import MATRIX
+
 type Shapes = list[tuple[int, ...]]
 
 ADAPTER_FACTOR = 4.0  # On the spread: adapters look new, but they move trained weights.
 _THIN = 8  # An adapter's least long side over its rank. A block's wide layer has about 4.
 _SHALLOW, _DEEP = 10, 30  # In matrices.
-_MATRIX = 256  # A smaller one may be the biases of attention heads.
 _LEAST_SIZE = 0.4
 
 
@@ -32,7 +33,7 @@ def for_depth(shapes: Shapes, moving: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     def matrices(shape: tuple[int, ...]) -> int:
         layers, shape = (shape[0], shape[1:]) if shape and shape[0] in stacks else (1, shape)
-        return layers if len(shape) > 1 and math.prod(shape) >= _MATRIX else 0
+        return layers if len(shape) > 1 and math.prod(shape) >= MATRIX else 0
 
     count = jnp.where(
         moving, jnp.array([matrices(shape) for shape in shapes], jnp.float32), 0

@@ -1,4 +1,4 @@
-"""Tells pretrained matrices by their tails, and how far they stray. Arrays have an entry a leaf."""
+"""Tells pretrained matrices by their tails. Arrays have an entry for each leaf."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from nmlr._spread import Motion
 # On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
 FACTOR = 8.0
 _VOTER = 1024  # Fewer elements say too little about a matrix's tails.
-_LEAST_SIZE = 0.25  # Of the usual size. A smaller matrix may be an adapter that grows from zero.
+LEAST_SIZE = 0.25  # Of the usual size. A smaller matrix may be an adapter that grows from zero.
 
 
 def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
@@ -24,14 +24,3 @@ def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
     heavy = voters & (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
     votes = jnp.count_nonzero(heavy)
     return heavy & (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
-
-
-def typical_spread(motion: Motion, trained: jax.Array) -> jax.Array:
-    """The geometric mean of the trained matrices' own spreads, or 0.
-
-    In a pooled spread, one table of large weights would hide the ruin of all the others.
-    """
-    sizes = jnp.maximum(motion.sizes, _LEAST_SIZE**2 * motion.usual)
-    logs = jnp.log(jnp.where(trained, motion.gaps, 1)) - jnp.log(jnp.where(trained, sizes, 1))
-    count = jnp.maximum(jnp.count_nonzero(trained), 1).astype(logs.dtype)
-    return jnp.where(trained.any(), jnp.exp(logs.sum() / count / 2), 0)

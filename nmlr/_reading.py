@@ -40,12 +40,13 @@ def read(
     adapted = jnp.where(motion.measured, _kinds.mostly_thin(shapes, voters), fresh_adapters)
 
     trained = _pretraining.trained_matrices(motion, voters)
-    typical = _pretraining.typical_spread(motion, trained & motion.measured)
+    # In a pooled spread, one table of large weights would hide the ruin of all the others.
+    typical = motion.typical(trained, _pretraining.LEAST_SIZE)
     strict = Spread(*(jnp.maximum(share, typical) for share in spread))
     told = corrections.pretrained
     return Reading(
         spread=spread,
-        if_normalised=normalised.times(factor),
+        if_normalised=normalised.times(factor)._replace(by_matrix=spread.by_matrix),
         if_pretrained=strict.times(_pretraining.FACTOR),
         has_unit_gains=gains.any() & corrections.heed_normalisation,
         looks_adapted=adapted & (told is not False),

@@ -12,6 +12,7 @@ _TINY = 1e-12  # Keeps ratios of squares within float32.
 # From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
 # would hide all other motion. Weight decay moves a mask, but true weights can be large too.
 _MASK, _STILL_MASK = 1e7, 100
+MATRIX = 256  # In elements. A smaller one may be the biases of attention heads.
 
 
 class Corrections(NamedTuple):
@@ -31,6 +32,9 @@ class Spread(NamedTuple):
     certain: jax.Array
     # As `certain`, but with straight motion in full, as a blow-up is straight; 1 if unknown.
     undiscounted: jax.Array
+    # That of a typical matrix, over its true size. The others miss the motion of matrices that
+    # are small by design, as in a sine network, or that stand beside large ones.
+    by_matrix: jax.Array
 
     def times(self, factor: Any) -> Self:
         return type(self)(*(factor * share for share in self))
@@ -78,7 +82,16 @@ class Motion:
         size = jnp.minimum(jnp.maximum(self.sizes, floors), self.gaps / least_motion**2).sum()
         surely = against(jnp.maximum(size, jnp.where(self.gaps > 0, self.usual, 0).sum()))
         in_full = jnp.where(self.measured | self.at_rest, surely, 1)
-        return Spread(discounted(against(size)), discounted(surely), in_full)
+        by_matrix = self.typical(self.is_matrix & (self.counts >= MATRIX) & (self.gaps > 0))
+        return Spread(discounted(against(size)), discounted(surely), in_full, discounted(by_matrix))
+
+    def typical(self, among: jax.Array, least_size: float = 0.0) -> jax.Array:
+        """The geometric mean of these leaves' own spreads, or 0."""
+        among &= self.measured
+        sizes = jnp.maximum(self.sizes, jnp.maximum(least_size**2 * self.usual, _TINY**2))
+        logs = jnp.log(jnp.where(among, self.gaps, 1)) - jnp.log(jnp.where(among, sizes, 1))
+        count = jnp.maximum(jnp.count_nonzero(among), 1).astype(logs.dtype)
+        return jnp.where(among.any(), jnp.exp(logs.sum() / count / 2), 0)
 
 
 def _usual_size(leaf: jax.Array) -> float:

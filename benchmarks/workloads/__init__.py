@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     language,
     normalised,
     phones,
+    scales,
     setbacks,
     transfer,
     vision,
@@ -92,6 +93,15 @@ HUMPS = {
     "product": Entry(humps.product, -2, "nats"),
     "sum-accuracy": Entry(humps.sum_accuracy, -2, "nats"),
 }
+SCALES = {
+    "sine-photo": Entry(scales.sine_photo, -3.5, "squared error"),
+    "sine-short": Entry(scales.sine_short, -3.5, "squared error"),
+    "multiplier": Entry(scales.multiplier, -3.5),
+    "torch-pairs": Entry(scales.torch_pairs, -2, "bits per character"),
+    "sine-volume": Entry(scales.sine_volume, -3.5),
+    "speech-multiplier": Entry(scales.speech_multiplier, -3, "frame error, %"),
+    "torch-gru": Entry(scales.torch_gru, -2, "bits per character"),
+}
 STUDY = {
     f"{activation}-{optimizer}-{inputs}": Entry(
         functools.partial(vision.study, activation, optimizer, inputs),
@@ -136,6 +146,7 @@ WORKLOADS = {
     **NORMALISED,
     **SETBACKS,
     **HUMPS,
+    **SCALES,
     **SLOW_MOMENTUM,
     **SHORT,
     **STUDY,

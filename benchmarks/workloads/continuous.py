@@ -19,7 +19,7 @@ def _scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) 
     return Workload(train, heldout, test, init, loss, evaluated(loss), **settings)
 
 
-def _regression(
+def regression(
     setup: Setup, module: nn.Module, x: np.ndarray, y: np.ndarray, optimizer: str
 ) -> Workload:
     y = ((y - y.mean()) / y.std()).astype(np.float32)
@@ -46,7 +46,7 @@ def teacher(setup: Setup) -> Workload:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100_000, 8))
     y: Any = np.tanh(x @ rng.normal(size=(8, 8)) / 8**0.5) @ rng.normal(size=8)
-    return _regression(setup, MLP((32, 32, 1), nn.tanh), x.astype(np.float32), y, "momentum")
+    return regression(setup, MLP((32, 32, 1), nn.tanh), x.astype(np.float32), y, "momentum")
 
 
 def friedman(setup: Setup) -> Workload:
@@ -54,7 +54,7 @@ def friedman(setup: Setup) -> Workload:
     from sklearn.datasets import make_friedman1
 
     x, y = make_friedman1(100_000, noise=0.03, random_state=0)
-    return _regression(setup, MLP((48, 48, 1), nn.gelu), (2 * x - 1).astype(np.float32), y, "adam")
+    return regression(setup, MLP((48, 48, 1), nn.gelu), (2 * x - 1).astype(np.float32), y, "adam")
 
 
 def density(setup: Setup) -> Workload:
@@ -177,7 +177,7 @@ def factors(setup: Setup) -> Workload:
     pairs = np.stack(np.divmod(rng.permutation(entities**2)[:150_000], entities), 1)
     rows, columns = rng.normal(size=(2, entities, rank)) * 0.8 ** np.arange(rank)
     y = (rows[pairs[:, 0]] * columns[pairs[:, 1]]).sum(-1) + rng.normal(0, 0.2, len(pairs))
-    return _regression(setup, Factors(entities, rank), pairs.astype(np.int32), y, "momentum")
+    return regression(setup, Factors(entities, rank), pairs.astype(np.int32), y, "momentum")
 
 
 class Towers(nn.Module):

@@ -33,6 +33,7 @@ class Design:
     track_until: float = 0.5
     track_spread: float = 0.058
     heed_spread: bool = True
+    heed_matrices: bool = True
     corrections: Corrections = dataclasses.field(default_factory=Corrections)
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
     slow_straight_steps: float = 20.0  # The same for much momentum.
@@ -211,6 +212,10 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         straight = jnp.where(slow, design.slow_straight_steps, design.straight_steps)
         more = jnp.hypot(1, straight / auto_pacing.horizon(total_steps, step))
         spread, mark = spread.times(more), best
+        if design.heed_matrices:
+            # In the search small matrices may still be growing; trained ones are heeded already.
+            least = jnp.where(state.searching | traits.pretrained, 0, spread.by_matrix)
+            spread = spread._replace(relative=jnp.maximum(spread.relative, least))
         if design.excuse_setbacks:
             # Trained weights have no hump before them, and only a budget can end a vain climb.
             in_time = total_steps is not None and step <= int(design.climb_until * total_steps)

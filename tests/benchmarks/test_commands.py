@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import optax
 import pandas as pd
 import pytest
 
@@ -73,6 +74,7 @@ def test_phones(corpus, capsys):
         ("speech-encoder", "constant"),
         ("tower", "constant"),
         ("resnet", "constant"),
+        ("sine-short", "cosine"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],
@@ -98,6 +100,16 @@ def test_a_task_to_memorise_holds_out_other_examples(name):
     assert len(set(inputs)) == len(inputs)
     assert len(workload.heldout[0]) == len(workload.test[0]) > 50
     assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
+
+
+def test_a_multiplier_changes_the_params_and_not_the_model(corpus):
+    setup = workloads.Setup("quick", corpus)
+    plain, scaled = (workloads.build(name, setup) for name in ("fashion-mlp", "multiplier"))
+    models, batch = (plain.init(0), scaled.init(0)), sample(plain.train, 32)
+    assert optax.tree.norm(models[0]) == pytest.approx(30 * float(optax.tree.norm(models[1])), 1e-4)
+    assert scaled.loss(*models[1], batch, None)[0] == pytest.approx(
+        float(plain.loss(*models[0], batch, None)[0]), 1e-4
+    )
 
 
 def test_a_sweep_resumes_and_reports(tmp_path):

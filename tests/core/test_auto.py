@@ -64,13 +64,18 @@ def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
 
 
 @functools.partial(jax.jit, static_argnames=("total_steps", "searching"))
-def verdict(values, spread, step, total_steps, searching, slow=False, certain=None):
+def verdict(values, spread, step, total_steps, searching, slow=False, certain=None, by_matrix=0.0):
     """The decision and the factor on the scale, for the baseline, the best and the new value."""
     rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
     state = rule.init(baseline)._replace(searching=jnp.array(searching), previous_heldout=best)
     certain = spread if certain is None else certain
-    spread, traits = Spread(spread, certain, certain), Traits(slow, jnp.array(False))
+    spread, traits = Spread(spread, certain, certain, by_matrix), Traits(slow, jnp.array(False))
     return rule.decide(state, value, best, 1.0, step, spread, traits)[1:3]
+
+
+@pytest.mark.parametrize(("searching", "factor"), [(True, 4), (False, 0.75)])
+def test_a_matrix_that_strays_by_its_own_size_counts_only_after_the_search(searching, factor):
+    assert verdict((10.0, 5, 4), 0.001, 900, 9000, searching, by_matrix=0.2) == (nmlr.KEEP, factor)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """`auto` tells deep normalised networks and adapters, and gives them lower rates."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nmlr
 from nmlr import _kinds
 from nmlr._reading import read
 from nmlr._spread import Corrections
@@ -98,10 +101,43 @@ def test_small_weights_count_as_smaller_in_a_deep_network(moving, factor, least,
     assert spread == pytest.approx(factor * 0.005 / max(size, least), 1e-3)
 
 
+@jax.jit
+def sine_error(rate, seed):
+    """A network with small weights and a factor of 30 in each sine fits a noisy wave."""
+    first, *others, data = jax.random.split(jax.random.key(seed), 5)
+    params = [jax.random.uniform(first, (2, 32), minval=-1)] + [
+        jax.random.uniform(key, (32, width), minval=-1) / 70
+        for key, width in zip(others, (32, 32, 1), strict=True)
+    ]
+
+    def loss(params, key=data, noise=0.0, size=256):
+        x, error = jax.random.uniform(key, (2, size), minval=-1)
+        hidden = jnp.stack([x, jnp.ones(size)], 1)
+        for matrix in params[:-1]:
+            hidden = jnp.sin(30 * hidden @ matrix)
+        return jnp.mean(((hidden @ params[-1])[:, 0] - jnp.sin(20 * x**2) - noise * error) ** 2)
+
+    tx = nmlr.auto(optax.adam(rate), total_steps=600, heldout_fn=loss)
+
+    def step(carry, key):
+        params, state = carry
+        updates, state = tx.update(jax.grad(loss)(params, key, 1.0, 32), state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    state = jax.lax.scan(step, (params, tx.init(params)), jax.random.split(data, 600))[0][1]
+    return nmlr.info(state).best_value
+
+
+@given(st.floats(-5, -1), st.integers(0, 1000))
+def test_weights_that_are_small_by_design_are_not_driven_too_far(exponent, seed):
+    assert sine_error(10.0**exponent, seed) < 0.025
+
+
 def test_adapters_stray_a_quarter_as_far_and_info_says_so():
     info, reading = wander(LORA)
     other_info, other = wander([leaf + 1e-6 for leaf in LORA])
-    assert reading.spread.relative / other.spread.relative == pytest.approx(1 / 4, 0.15)
+    steered = max(other.spread.relative, other.spread.by_matrix)
+    assert reading.spread.relative / steered == pytest.approx(1 / 4, 0.15)
     assert info.pretrained and not other_info.pretrained
 
 

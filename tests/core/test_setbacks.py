@@ -73,7 +73,7 @@ RULE = _rule(Design(), 100_000, False)
 
 @jax.jit
 def decide(state, value, best, spread, step=20_000, pretrained=False):
-    spread, traits = Spread(spread, spread, spread), Traits(False, jnp.asarray(pretrained))
+    spread, traits = Spread(*[spread] * 4), Traits(False, jnp.asarray(pretrained))
     return RULE.decide(state, value, best, 1.0, jnp.int32(step), spread, traits)[:2]
 
 
