@@ -12,7 +12,7 @@ from nmlr._controller import Controller, build
 from nmlr._rule import REVERT, Rule, Verdict, action
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
-from nmlr.rules.auto_setbacks import differs, exceeds, to_beat
+from nmlr.rules.auto_setbacks import Circumstances, Values, differs, exceeds, to_beat
 from nmlr.rules.nonmonotone import Window, latest, open_window, record, worst
 
 _HISTORY = 3
@@ -219,19 +219,17 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         if design.excuse_setbacks:
             # Trained weights have no hump before them, and only a budget can end a vain climb.
             in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
-            mark = to_beat(
-                value,
-                previous=latest(state.window),
-                least=state.previous_heldout,
-                best=best,
-                baseline=state.baseline,
-                spread=spread.undiscounted,
+            run = Circumstances(
                 searching=state.searching,
                 missed_before=state.misses_in_a_row > 0,
                 failed_before=state.failed_once,
                 may_climb=in_time & ~traits.pretrained,
                 has_statistics=has_statistics,
             )
+            values = Values(
+                value, latest(state.window), state.previous_heldout, best, state.baseline
+            )
+            mark = to_beat(values, spread.undiscounted, run)
         spread = Spread(*(jnp.maximum(s if design.heed_spread else 0, 1e-9) for s in spread))
         arguments = state, value, best, scale, step, spread, mark
         state, decision, scale, done = _trees.select(

@@ -6,6 +6,8 @@ generalises. A revert then leads to the same rise again, and each one lowers the
 is lost.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -28,40 +30,47 @@ def exceeds(value: jax.Array, reference: jax.Array) -> jax.Array:
     return (value > reference) & differs(value, reference)
 
 
-def to_beat(
-    value: jax.Array,
-    *,
-    previous: jax.Array,
-    least: jax.Array,
-    best: jax.Array,
-    baseline: jax.Array,
-    spread: jax.Array,
-    searching: jax.Array,
-    missed_before: jax.Array,
-    failed_before: jax.Array,
-    may_climb: jax.Array,
-    has_statistics: bool,
-) -> jax.Array:
-    """What `value` is held against: itself if its rise is excused, and else `least` or `best`.
+class Values(NamedTuple):
+    """A check's held-out value, and the earlier ones that it is judged by."""
 
-    `least` is the least value since the last revert or excused rise.
-    """
-    still, calm = searching & (spread < _STILL), spread < _CALM
+    value: jax.Array
+    previous: jax.Array
+    least: jax.Array  # Since the last revert or excused rise.
+    best: jax.Array
+    baseline: jax.Array
+
+    def rises_by_over(self, gains: float) -> jax.Array:
+        """Whether the value is above the best by over this multiple of the best's gain."""
+        return self.value - self.best > gains * (self.baseline - self.best)
+
+
+class Circumstances(NamedTuple):
+    searching: jax.Array
+    missed_before: jax.Array
+    failed_before: jax.Array
+    may_climb: jax.Array
+    has_statistics: bool
+
+
+def to_beat(values: Values, spread: jax.Array, run: Circumstances) -> jax.Array:
+    """What the value is held against: itself if its rise is excused, else the least or the best."""
+    value, previous, least, best, _ = values
+    still, calm = run.searching & (spread < _STILL), spread < _CALM
     # A dead network is flat, at about the baseline. With BatchNorm, networks seldom die.
-    alive = (value - best > _UPHILL * (baseline - best)) | has_statistics
+    alive = values.rises_by_over(_UPHILL) | run.has_statistics
     changing = differs(value, previous)
-    doubtful = calm & jnp.where(searching, alive, missed_before & changing)
-    # Any other rise may be the noise of too high a rate on a weak signal.
-    clear = differs(value, best, _HEIGHT) | (value - best > _STEEP * (baseline - best))
-    # To cross a hump takes the full rate, so a climb that began calmly goes on at any spread.
-    climbing = (
-        may_climb
-        & ~differs(best, baseline, _LITTLE)
-        & ((least > best) | failed_before & calm)
-        & (alive | differs(value, previous, _CREEP))
-        & (calm & ~searching | clear)
-    )
+    doubtful = calm & jnp.where(run.searching, alive, run.missed_before & changing)
+    climbing = _on_a_hump(values, calm, run) & (alive | differs(value, previous, _CREEP))
     # A score of zero gives no measure of a rise.
     bounded = jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
     excused = bounded & (exceeds(value, least) & (still | doubtful) | (value > least) & climbing)
     return jnp.where(excused, value, jnp.where(still | alive | changing | climbing, least, best))
+
+
+def _on_a_hump(values: Values, calm: jax.Array, run: Circumstances) -> jax.Array:
+    """To cross a hump takes the full rate, so a climb that began calmly goes on at any spread."""
+    little_to_lose = ~differs(values.best, values.baseline, _LITTLE)
+    begun = (values.least > values.best) | run.failed_before & calm
+    # Any other rise may be the noise of too high a rate on a weak signal.
+    clear = differs(values.value, values.best, _HEIGHT) | values.rises_by_over(_STEEP)
+    return run.may_climb & little_to_lose & begun & (calm & ~run.searching | clear)
