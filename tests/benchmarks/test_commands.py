@@ -79,7 +79,11 @@ def test_phones(corpus, capsys):
         ("selu-adamax-standardised", "keras-decay"),
     ],
 )
-def test_each_workload_learns_and_a_new_rate_compiles_nothing(corpus, hub, name, method):
+def test_each_workload_learns_and_a_new_rate_compiles_nothing(
+    corpus, hub, monkeypatch, name, method
+):
+    if method != "auto":  # To split every model over the devices takes a third longer.
+        monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
     workload = workloads.build(name, workloads.Setup("quick", corpus))
     # Splits of one shape share the compilation of their scores.
     size = min(len(workload.heldout[0]), len(workload.test[0]), 1024)
