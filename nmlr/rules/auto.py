@@ -212,9 +212,12 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         straight = jnp.where(slow, design.slow_straight_steps, design.straight_steps)
         more = jnp.hypot(1, straight / auto_pacing.horizon(total_steps, step))
         spread, mark = spread.times(more), best
+        values = Values(value, latest(state.window), state.previous_heldout, best, state.baseline)
         if design.heed_matrices:
-            # In the search small matrices may still be growing; trained ones are heeded already.
-            least = jnp.where(state.searching | traits.pretrained, 0, spread.by_matrix)
+            # In the search small matrices may still be growing, and a hump takes the full rate.
+            # The spread of trained weights heeds each matrix already.
+            climbing = values.after_an_excuse() & values.little_to_lose()
+            least = jnp.where(state.searching | climbing | traits.pretrained, 0, spread.by_matrix)
             spread = spread._replace(relative=jnp.maximum(spread.relative, least))
         if design.excuse_setbacks:
             # Trained weights have no hump before them, and only a budget can end a vain climb.
@@ -225,9 +228,6 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
                 failed_before=state.failed_once,
                 may_climb=in_time & ~traits.pretrained,
                 has_statistics=has_statistics,
-            )
-            values = Values(
-                value, latest(state.window), state.previous_heldout, best, state.baseline
             )
             mark = to_beat(values, spread.undiscounted, run)
         spread = Spread(*(jnp.maximum(s if design.heed_spread else 0, 1e-9) for s in spread))

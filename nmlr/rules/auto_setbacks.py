@@ -43,6 +43,12 @@ class Values(NamedTuple):
         """Whether the value is above the best by over this multiple of the best's gain."""
         return self.value - self.best > gains * (self.baseline - self.best)
 
+    def little_to_lose(self) -> jax.Array:
+        return ~differs(self.best, self.baseline, _LITTLE)
+
+    def after_an_excuse(self) -> jax.Array:
+        return self.least > self.best
+
 
 class Circumstances(NamedTuple):
     searching: jax.Array
@@ -69,8 +75,7 @@ def to_beat(values: Values, spread: jax.Array, run: Circumstances) -> jax.Array:
 
 def _on_a_hump(values: Values, calm: jax.Array, run: Circumstances) -> jax.Array:
     """To cross a hump takes the full rate, so a climb that began calmly goes on at any spread."""
-    little_to_lose = ~differs(values.best, values.baseline, _LITTLE)
-    begun = (values.least > values.best) | run.failed_before & calm
+    begun = values.after_an_excuse() | run.failed_before & calm
     # Any other rise may be the noise of too high a rate on a weak signal.
     clear = differs(values.value, values.best, _HEIGHT) | values.rises_by_over(_STEEP)
-    return run.may_climb & little_to_lose & begun & (calm & ~run.searching | clear)
+    return run.may_climb & values.little_to_lose() & begun & (calm & ~run.searching | clear)

@@ -77,6 +77,19 @@ def decide(state, value, best, spread, step=20_000, pretrained=False):
     return RULE.decide(state, value, best, 1.0, jnp.int32(step), spread, traits)[:2]
 
 
+@pytest.mark.parametrize(
+    ("best", "least", "factor"),
+    [(9.0, 12.0, 2), (9.0, 9.0, 0.75), (5.0, 12.0, 0.75)],
+    ids=["on a hump", "no rise", "has learnt"],
+)
+def test_a_matrix_may_stray_by_its_own_size_only_on_a_hump(best, least, factor):
+    no = jnp.array(False)
+    state = RULE.init(jnp.float32(10))._replace(searching=no, previous_heldout=least)
+    spread, traits = Spread(0.01, 0.01, 0.01, by_matrix=0.2), Traits(no, no)
+    value, best = jnp.float32([best - 0.01, best])
+    assert RULE.decide(state, value, best, 1.0, jnp.int32(20_000), spread, traits)[2] == factor
+
+
 def decisions(searching, spread, baseline, *values, **circumstances):
     """`spread` is one for all values, or one for each."""
     best = jnp.float32(baseline)
