@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from sklearn.datasets import load_sample_image
 
 from benchmarks.data import text
 from benchmarks.workloads import continuous, language, phones, vision
@@ -77,6 +76,8 @@ def _with_multiplier(workload: Workload, factor: float) -> Workload:
 
 def _photo(setup: Setup, depth: int, steps: int) -> Workload:
     """Brightness from the coordinates of a pixel."""
+    from sklearn.datasets import load_sample_image  # Slow to import, and few commands need it.
+
     image = load_sample_image("china.jpg")[:424, :424].reshape(212, 2, 212, 2, 3).mean((1, 3, 4))
     places = np.indices(image.shape, np.float32).reshape(2, -1).T / 106 - 1
     module = Sines((*setup.pick([16], [64] * depth, [256] * depth), 1))
