@@ -50,60 +50,85 @@ def _table(symbols: int, operation: Callable[[Any, Any], Any]) -> Batch:
     return pairs, np.asarray(operation(*pairs.T) % symbols, np.int32)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Task:
-    optimizer: str
-    batch_size: int
-    steps: int  # At the standard size.
-    unseen: int  # How many examples are held out, and as many for the test.
-    checks_accuracy: bool = False
-
-    def workload(self, setup: Setup, module: nn.Module, examples: Batch) -> Workload:
-        parts = (
-            np.split(array, [self.unseen, 2 * self.unseen]) for array in sample(examples, None)
-        )
-        heldout, test, train = zip(*parts, strict=True)
-        workload = classifier(
-            module,
-            (train, heldout, test),
-            optimizer=self.optimizer,
-            batch_size=self.batch_size,
-            steps=setup.pick(80, self.steps, 10 * self.steps),
-            watched=self.unseen,
-        )
-        if self.checks_accuracy:
-            workload = by_accuracy(workload)
-        # The error rate of a model that has generalised is zero, and tells no methods apart.
-        return dataclasses.replace(workload, error=evaluated(workload.loss))
+def _task(
+    setup: Setup,
+    module: nn.Module,
+    examples: Batch,
+    *,
+    unseen: int,
+    steps: int,
+    checks_accuracy: bool = False,
+    **settings: Any,
+) -> Workload:
+    """Holds out `unseen` examples, and as many for the test. `steps` is for the standard size."""
+    heldout, test, train = zip(
+        *(np.split(array, [unseen, 2 * unseen]) for array in sample(examples, None)), strict=True
+    )
+    steps = setup.pick(80, steps, 10 * steps)
+    workload = classifier(module, (train, heldout, test), steps=steps, watched=unseen, **settings)
+    if checks_accuracy:
+        workload = by_accuracy(workload)
+    # The error rate of a model that has generalised is zero, and tells no methods apart.
+    return dataclasses.replace(workload, error=evaluated(workload.loss))
 
 
 def modular_sum(setup: Setup) -> Workload:
-    task = _Task(optimizer="adamw-1", batch_size=128, steps=4000, unseen=65)
-    return task.workload(setup, Embedded(23), _table(23, np.add))
+    return _task(
+        setup,
+        Embedded(23),
+        _table(23, np.add),
+        optimizer="adamw-1",
+        batch_size=128,
+        steps=4000,
+        unseen=65,
+    )
 
 
 def sum_accuracy(setup: Setup) -> Workload:
-    task = _Task(optimizer="adamw-0.3", batch_size=128, steps=4000, unseen=65, checks_accuracy=True)
-    return task.workload(setup, Embedded(23), _table(23, np.add))
+    return _task(
+        setup,
+        Embedded(23),
+        _table(23, np.add),
+        optimizer="adamw-0.3",
+        batch_size=128,
+        steps=4000,
+        unseen=65,
+        checks_accuracy=True,
+    )
 
 
 def sum_attention(setup: Setup) -> Workload:
-    task = _Task(optimizer="adamw-1", batch_size=64, steps=4000, unseen=70)
-    return task.workload(setup, Attention(19), _table(19, np.add))
+    return _task(
+        setup,
+        Attention(19),
+        _table(19, np.add),
+        optimizer="adamw-1",
+        batch_size=64,
+        steps=4000,
+        unseen=70,
+    )
 
 
 def difference(setup: Setup) -> Workload:
     pairs, results = _table(29, np.subtract)
     examples = np.eye(29, dtype=np.float32)[pairs], results
-    task = _Task(optimizer="adamw-0.3", batch_size=128, steps=3000, unseen=150)
-    return task.workload(setup, MLP((96, 29), jnp.square), examples)
+    return _task(
+        setup,
+        MLP((96, 29), jnp.square),
+        examples,
+        optimizer="adamw-0.3",
+        batch_size=128,
+        steps=3000,
+        unseen=150,
+    )
 
 
 def parity(setup: Setup) -> Workload:
     bits = np.random.default_rng(0).choice(np.float32([-1, 1]), (1700, 30))
     examples = bits, (bits[:, :3].prod(1) > 0).astype(np.int32)
-    task = _Task(optimizer="sgd-decay", batch_size=32, steps=5000, unseen=500)
-    return task.workload(setup, MLP((128, 2)), examples)
+    return _task(
+        setup, MLP((128, 2)), examples, optimizer="sgd-decay", batch_size=32, steps=5000, unseen=500
+    )
 
 
 def permutations(setup: Setup) -> Workload:
@@ -114,10 +139,24 @@ def permutations(setup: Setup) -> Workload:
         composed = np.take_along_axis(group[first], group[second], 1)
         return (composed[:, None] == group).all(-1).argmax(-1)
 
-    task = _Task(optimizer="adamw-0.3", batch_size=64, steps=5000, unseen=80)
-    return task.workload(setup, Embedded(24, nn.gelu), _table(24, compose))
+    return _task(
+        setup,
+        Embedded(24, nn.gelu),
+        _table(24, compose),
+        optimizer="adamw-0.3",
+        batch_size=64,
+        steps=5000,
+        unseen=80,
+    )
 
 
 def product(setup: Setup) -> Workload:
-    task = _Task(optimizer="adamw-1", batch_size=96, steps=3000, unseen=150)
-    return task.workload(setup, Attention(31), _table(31, np.multiply))
+    return _task(
+        setup,
+        Attention(31),
+        _table(31, np.multiply),
+        optimizer="adamw-1",
+        batch_size=96,
+        steps=3000,
+        unseen=150,
+    )

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import linen as nn
 
 from benchmarks.data import text
@@ -66,7 +67,7 @@ def _with_multiplier(workload: Workload, factor: float) -> Workload:
     """The same function, from params that are stored `factor` times smaller."""
 
     def multiplied(score: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda params, *rest: score(jax.tree.map(lambda x: x * factor, params), *rest)
+        return lambda params, *rest: score(optax.tree.scale(factor, params), *rest)
 
     smaller = _redrawn(workload, lambda params: jax.tree.map(lambda x: x / factor, params))
     return dataclasses.replace(

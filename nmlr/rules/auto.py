@@ -217,8 +217,8 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             # In the search small matrices may still be growing, and a hump takes the full rate.
             # The spread of trained weights heeds each matrix already.
             climbing = values.after_an_excuse() & values.little_to_lose()
-            least = jnp.where(state.searching | climbing | traits.pretrained, 0, spread.by_matrix)
-            spread = spread._replace(relative=jnp.maximum(spread.relative, least))
+            floor = jnp.where(state.searching | climbing | traits.pretrained, 0, spread.by_matrix)
+            spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
         if design.excuse_setbacks:
             # Trained weights have no hump before them, and only a budget can end a vain climb.
             in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
