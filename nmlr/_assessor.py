@@ -88,8 +88,9 @@ class Assessor:
             warming = _inner.schedule_step(state.inner_state) < state.warmup_end
         extras = {"step": state.num_updates, **_devices.mean(measured, axis_name)}
         if "spread" in extras:
-            ledger, extras["spread"] = _reading.applicable(extras["spread"], ledger)
-            extras["traits"] = traits(ledger)
+            reading = extras["spread"]
+            ledger, spread = _reading.applicable(reading, ledger)
+            extras.update(spread=spread, by_matrix=reading.by_matrix, traits=traits(ledger))
         ledger, rule_state, improved = _judge.judge(
             self.rule, self.options, ledger, state.rule_state, value, warming, extras
         )

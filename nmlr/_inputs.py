@@ -26,7 +26,7 @@ def check_parts(inner: Any, rule: Any, pacing: Pacing | None) -> None:
         )
     if not isinstance(rule, Rule):
         raise TypeError(f"`rule` must be an `nmlr.Rule`, got {rule!r}.")
-    averaged = ("spread", "traits") if pacing and pacing.sampling else ()
+    averaged = ("spread", "by_matrix", "traits") if pacing and pacing.sampling else ()
     for name in rule.extras:
         _validate.choice("extras", name, ("step", "descent", *averaged))
 

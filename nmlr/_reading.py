@@ -17,6 +17,7 @@ class Reading(NamedTuple):
     spread: Spread
     if_normalised: Spread
     if_pretrained: Spread
+    by_matrix: jax.Array  # The same for all kinds.
     has_unit_gains: jax.Array
     looks_adapted: jax.Array
     looks_trained: jax.Array
@@ -46,8 +47,9 @@ def read(
     told = corrections.pretrained
     return Reading(
         spread=spread,
-        if_normalised=normalised.times(factor)._replace(by_matrix=spread.by_matrix),
+        if_normalised=normalised.times(factor),
         if_pretrained=strict.times(_pretraining.FACTOR),
+        by_matrix=motion.by_matrix(corrections),
         has_unit_gains=gains.any() & corrections.heed_normalisation,
         looks_adapted=adapted & (told is not False),
         looks_trained=trained.any() if told is None else jnp.array(told),

@@ -32,9 +32,6 @@ class Spread(NamedTuple):
     certain: jax.Array
     # As `certain`, but with straight motion in full, as a blow-up is straight; 1 if unknown.
     undiscounted: jax.Array
-    # That of a typical matrix, over its true size. The others miss the motion of matrices that
-    # are small by design, as in a sine network, or that stand beside large ones.
-    by_matrix: jax.Array
 
     def times(self, factor: Any) -> Self:
         return type(self)(*(factor * share for share in self))
@@ -62,28 +59,37 @@ class Motion:
     def spread(self, corrections: Corrections) -> Spread:
         """The distance of the params from their average, over the size of the average.
 
-        The size leaves out frozen leaves, and is not fooled by small initial weights. Motion from
-        or to the origin is discounted: params that grow or shrink have no settled size.
+        The size leaves out frozen leaves, and is not fooled by small initial weights.
         """
         gap, both = (jnp.where(self.known, x, 1) for x in (self.gaps.sum(), self.gap_by_size))
         # `gap / both` is the relative motion of the leaves that move most.
         least_motion = jnp.maximum(corrections.sluggish * gap / both, _TINY)
-        cosine = jnp.abs(self.overlaps.sum()) / both
-        wandering = jnp.clip(2 * (1 - cosine / corrections.straight), 0, 1)
+        wandering = self._wandering(corrections)
 
         def against(squared_size: jax.Array) -> jax.Array:
             ratio = jnp.minimum(gap / jnp.where(self.known, squared_size, 1), 1 / _TINY)
             return jnp.where(self.measured, jnp.sqrt(ratio), 0)
 
-        def discounted(share: jax.Array) -> jax.Array:
-            return jnp.where(self.measured, share * wandering, 0)
-
         floors = corrections.least_size**2 * jnp.where(self.is_matrix, self.usual, 0)
         size = jnp.minimum(jnp.maximum(self.sizes, floors), self.gaps / least_motion**2).sum()
         surely = against(jnp.maximum(size, jnp.where(self.gaps > 0, self.usual, 0).sum()))
         in_full = jnp.where(self.measured | self.at_rest, surely, 1)
-        by_matrix = self.typical(self.is_matrix & (self.counts >= MATRIX) & (self.gaps > 0))
-        return Spread(discounted(against(size)), discounted(surely), in_full, discounted(by_matrix))
+        return Spread(against(size) * wandering, surely * wandering, in_full)
+
+    def by_matrix(self, corrections: Corrections) -> jax.Array:
+        """The spread of a typical matrix, over its true size.
+
+        The pooled spread misses the motion of matrices that are small by design, as in a sine
+        network, or that stand beside large ones.
+        """
+        matrices = self.is_matrix & (self.counts >= MATRIX) & (self.gaps > 0)
+        return self.typical(matrices) * self._wandering(corrections)
+
+    def _wandering(self, corrections: Corrections) -> jax.Array:
+        """Discounts motion from or to the origin: params that grow or shrink have no set size."""
+        overlap = jnp.where(self.known, jnp.abs(self.overlaps.sum()), 0)
+        cosine = overlap / jnp.where(self.known, self.gap_by_size, 1)
+        return jnp.clip(2 * (1 - cosine / corrections.straight), 0, 1)
 
     def typical(self, among: jax.Array, least_size: float = 0.0) -> jax.Array:
         """The geometric mean of these leaves' own spreads, or 0."""

@@ -12,7 +12,14 @@ from nmlr._controller import Controller, build
 from nmlr._rule import REVERT, Rule, Verdict, action
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
-from nmlr.rules.auto_setbacks import Circumstances, Values, differs, exceeds, to_beat
+from nmlr.rules.auto_setbacks import (
+    Circumstances,
+    Values,
+    climb_under_way,
+    differs,
+    exceeds,
+    to_beat,
+)
 from nmlr.rules.nonmonotone import Window, latest, open_window, record, worst
 
 _HISTORY = 3
@@ -205,31 +212,37 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         )
 
     def decide(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, traits: Any
+        state: AutoState,
+        value: Any,
+        best: Any,
+        scale: Any,
+        step: Any,
+        spread: Spread,
+        by_matrix: Any,
+        traits: Any,
     ) -> Verdict:
         # An average of a few steps stays close to the params even at far too high a rate.
         slow = traits.slow_momentum
         straight = jnp.where(slow, design.slow_straight_steps, design.straight_steps)
         more = jnp.hypot(1, straight / auto_pacing.horizon(total_steps, step))
-        spread, mark = spread.times(more), best
+        spread = spread.times(more)
         values = Values(value, latest(state.window), state.previous_heldout, best, state.baseline)
+        in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
+        run = Circumstances(
+            searching=state.searching,
+            missed_before=state.misses_in_a_row > 0,
+            failed_before=state.failed_once,
+            in_time_to_climb=in_time,
+            pretrained=traits.pretrained,
+            has_statistics=has_statistics,
+        )
+        mark = to_beat(values, spread.undiscounted, run) if design.excuse_setbacks else best
         if design.heed_matrices:
             # In the search small matrices may still be growing, and a hump takes the full rate.
             # The spread of trained weights heeds each matrix already.
-            climbing = values.after_an_excuse() & values.little_to_lose()
-            floor = jnp.where(state.searching | climbing | traits.pretrained, 0, spread.by_matrix)
+            exempt = state.searching | climb_under_way(values, run) | traits.pretrained
+            floor = jnp.where(exempt, 0, more * by_matrix)
             spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
-        if design.excuse_setbacks:
-            # Trained weights have no hump before them, and only a budget can end a vain climb.
-            in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
-            run = Circumstances(
-                searching=state.searching,
-                missed_before=state.misses_in_a_row > 0,
-                failed_before=state.failed_once,
-                may_climb=in_time & ~traits.pretrained,
-                has_statistics=has_statistics,
-            )
-            mark = to_beat(values, spread.undiscounted, run)
         spread = Spread(*(jnp.maximum(s if design.heed_spread else 0, 1e-9) for s in spread))
         arguments = state, value, best, scale, step, spread, mark
         state, decision, scale, done = _trees.select(
@@ -241,7 +254,8 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             done = step >= total_steps
         return state, decision, jnp.minimum(scale, _LARGEST_SCALE), done
 
-    return Rule(init, decide, lambda state: worst(state.window), ("step", "spread", "traits"))
+    extras = "step", "spread", "by_matrix", "traits"
+    return Rule(init, decide, lambda state: worst(state.window), extras)
 
 
 def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:

@@ -43,18 +43,13 @@ class Values(NamedTuple):
         """Whether the value is above the best by over this multiple of the best's gain."""
         return self.value - self.best > gains * (self.baseline - self.best)
 
-    def little_to_lose(self) -> jax.Array:
-        return ~differs(self.best, self.baseline, _LITTLE)
-
-    def after_an_excuse(self) -> jax.Array:
-        return self.least > self.best
-
 
 class Circumstances(NamedTuple):
     searching: jax.Array
     missed_before: jax.Array
     failed_before: jax.Array
-    may_climb: jax.Array
+    in_time_to_climb: jax.Array | bool  # Only a budget can end a vain climb.
+    pretrained: jax.Array  # Trained weights have no hump before them.
     has_statistics: bool
 
 
@@ -73,9 +68,18 @@ def to_beat(values: Values, spread: jax.Array, run: Circumstances) -> jax.Array:
     return jnp.where(excused, value, jnp.where(still | alive | changing | climbing, least, best))
 
 
+def climb_under_way(values: Values, run: Circumstances) -> jax.Array:
+    """Whether an excused rise still stands, where a climb is allowed."""
+    return _may_climb(values, run) & (values.least > values.best)
+
+
+def _may_climb(values: Values, run: Circumstances) -> jax.Array:
+    return run.in_time_to_climb & ~run.pretrained & ~differs(values.best, values.baseline, _LITTLE)
+
+
 def _on_a_hump(values: Values, calm: jax.Array, run: Circumstances) -> jax.Array:
     """To cross a hump takes the full rate, so a climb that began calmly goes on at any spread."""
-    begun = values.after_an_excuse() | run.failed_before & calm
+    begun = climb_under_way(values, run) | _may_climb(values, run) & run.failed_before & calm
     # Any other rise may be the noise of too high a rate on a weak signal.
     clear = differs(values.value, values.best, _HEIGHT) | values.rises_by_over(_STEEP)
-    return run.may_climb & values.little_to_lose() & begun & (calm & ~run.searching | clear)
+    return begun & (calm & ~run.searching | clear)

@@ -69,8 +69,8 @@ def verdict(values, spread, step, total_steps, searching, slow=False, certain=No
     rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
     state = rule.init(baseline)._replace(searching=jnp.array(searching), previous_heldout=best)
     certain = spread if certain is None else certain
-    spread, traits = Spread(spread, certain, certain, by_matrix), Traits(slow, jnp.array(False))
-    return rule.decide(state, value, best, 1.0, step, spread, traits)[1:3]
+    spread, traits = Spread(spread, certain, certain), Traits(slow, jnp.array(False))
+    return rule.decide(state, value, best, 1.0, step, spread, by_matrix, traits)[1:3]
 
 
 @pytest.mark.parametrize(("searching", "factor"), [(True, 4), (False, 0.75)])

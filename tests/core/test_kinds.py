@@ -136,7 +136,7 @@ def test_weights_that_are_small_by_design_are_not_driven_too_far(exponent, seed)
 def test_adapters_stray_a_quarter_as_far_and_info_says_so():
     info, reading = wander(LORA)
     other_info, other = wander([leaf + 1e-6 for leaf in LORA])
-    steered = max(other.spread.relative, other.spread.by_matrix)
+    steered = max(other.spread.relative, other.by_matrix)
     assert reading.spread.relative / steered == pytest.approx(1 / 4, 0.15)
     assert info.pretrained and not other_info.pretrained
 

@@ -73,21 +73,21 @@ RULE = _rule(Design(), 100_000, False)
 
 @jax.jit
 def decide(state, value, best, spread, step=20_000, pretrained=False):
-    spread, traits = Spread(*[spread] * 4), Traits(False, jnp.asarray(pretrained))
-    return RULE.decide(state, value, best, 1.0, jnp.int32(step), spread, traits)[:2]
+    spread, traits = Spread(*[spread] * 3), Traits(False, jnp.asarray(pretrained))
+    return RULE.decide(state, value, best, 1.0, jnp.int32(step), spread, spread, traits)[:2]
 
 
 @pytest.mark.parametrize(
-    ("best", "least", "factor"),
-    [(9.0, 12.0, 2), (9.0, 9.0, 0.75), (5.0, 12.0, 0.75)],
-    ids=["on a hump", "no rise", "has learnt"],
+    ("best", "least", "total_steps", "factor"),
+    [(9, 12.0, 10**5, 2), (9, 9.0, 10**5, 0.75), (5, 12.0, 10**5, 0.75), (9, 12.0, None, 0.75)],
+    ids=["on a hump", "no rise", "has learnt", "no budget, so no climb"],
 )
-def test_a_matrix_may_stray_by_its_own_size_only_on_a_hump(best, least, factor):
-    no = jnp.array(False)
-    state = RULE.init(jnp.float32(10))._replace(searching=no, previous_heldout=least)
-    spread, traits = Spread(0.01, 0.01, 0.01, by_matrix=0.2), Traits(no, no)
+def test_a_matrix_may_stray_by_its_own_size_only_on_a_hump(best, least, total_steps, factor):
+    rule, no = _rule(Design(), total_steps, False), jnp.array(False)
+    state = rule.init(jnp.float32(10))._replace(searching=no, previous_heldout=least)
+    spread, traits = Spread(0.01, 0.01, 0.01), Traits(no, no)
     value, best = jnp.float32([best - 0.01, best])
-    assert RULE.decide(state, value, best, 1.0, jnp.int32(20_000), spread, traits)[2] == factor
+    assert rule.decide(state, value, best, 1.0, jnp.int32(20_000), spread, 0.2, traits)[2] == factor
 
 
 def decisions(searching, spread, baseline, *values, **circumstances):

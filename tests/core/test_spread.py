@@ -32,7 +32,7 @@ def test_large_weights_count_as_they_are(size):
 def test_each_matrix_strays_by_its_own_size_whatever_the_others_are(first, second):
     means = [jnp.full((32, 32), 10.0**exponent) for exponent in (first, second, 0)]
     params = [mean * (1 + own * SIGNS) for mean, own in zip(means, (0.02, 0.08, 0), strict=True)]
-    assert read(means, params, Corrections()).spread.by_matrix == pytest.approx(0.04, 1e-3)
+    assert read(means, params, Corrections()).by_matrix == pytest.approx(0.04, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_each_matrix_strays_by_its_own_size_whatever_the_others_are(first, secon
     ids=["biases of heads", "vector", "growing"],
 )
 def test_only_a_matrix_that_wanders_has_a_spread_of_its_own(mean, gap):
-    assert read(mean, mean + 0.1 * gap, Corrections()).spread.by_matrix == 0
+    assert read(mean, mean + 0.1 * gap, Corrections()).by_matrix == 0
 
 
 @pytest.mark.parametrize("creep", [0, 1e-6, 1e-4])
@@ -55,7 +55,7 @@ def test_the_spread_is_finite_at_any_magnitude(log_gap, log_size):
     gaps = [jnp.array([10.0**log_gap, 0]), jnp.zeros(2)]
     assert 0 <= spread_of(gaps, [jnp.array([0, 10.0**log_size]), jnp.ones(2)]) < jnp.inf
     mean = jnp.full((32, 32), 10.0**log_size)
-    assert 0 <= read(mean, mean + 10.0**log_gap * SIGNS, Corrections()).spread.by_matrix < jnp.inf
+    assert 0 <= read(mean, mean + 10.0**log_gap * SIGNS, Corrections()).by_matrix < jnp.inf
 
 
 @pytest.mark.parametrize(("mask", "decay"), [(-100, 0), (-1e4, 0), (-jnp.inf, 0), (-1e9, 1e6)])
@@ -67,7 +67,7 @@ def test_a_mask_is_left_out(mask, decay):
 def test_the_certain_spread_counts_a_small_vector_as_ones():
     means = jnp.full(32, 0.01)
     both = read(means, means + 0.001 * SIGNS[0], Corrections()).spread
-    assert both == pytest.approx((0.1, 0.001, 0.001, 0), 1e-3)
+    assert both == pytest.approx((0.1, 0.001, 0.001), 1e-3)
 
 
 @pytest.mark.parametrize(
