@@ -14,6 +14,7 @@ from benchmarks.workloads import (
     SHORT,
     SLOW_MOMENTUM,
     STUDY,
+    TRANSFORMERS,
     WORKLOADS,
 )
 
@@ -21,6 +22,7 @@ from benchmarks.workloads import (
 UNSEEN = (
     *("n-grams", "deep", "counts", "clicks", "continued"),
     *("gpt2", "lora-t5", "speech-momentum", "deep-mixer", "tower"),
+    *("image-layers", "speech-pre-norm", "text-layer", "few-shot"),
     *("speech-resnet", "tower-accuracy", "speech-f1"),
     *("permutations", "product", "sum-accuracy"),
     *("sine-volume", "speech-multiplier", "torch-gru"),
@@ -73,6 +75,7 @@ def _beside_cosine(blind: str) -> dict[str, tuple[float, ...]]:
 KINDS = {
     "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
     "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
+    "transformers": (TRANSFORMERS, _beside_cosine("auto-no-warm-up")),
     "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
     "humps": (HUMPS, _beside_cosine("auto-no-climb")),
     "scales": (SCALES, _beside_cosine("auto-no-matrices")),

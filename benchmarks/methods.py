@@ -162,6 +162,7 @@ METHODS = {
     "auto-no-normalised": auto(
         functools.partial(designed, Design(corrections=Corrections(heed_normalisation=False)))
     ),
+    "auto-no-warm-up": auto(functools.partial(designed, Design(transformer_start=1.0))),
     "auto-no-excuses": auto(functools.partial(designed, Design(excuse_setbacks=False))),
     "auto-no-climb": auto(functools.partial(designed, Design(climb_until=0.0))),
     "auto-no-slow": auto(

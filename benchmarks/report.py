@@ -42,6 +42,7 @@ def write(folder: Path, out: Path) -> Path:
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "Published models: nats": tables.one_kind(results, "pretrained"),
         "Normalised networks": tables.one_kind(results, "normalised"),
+        "Fresh transformers": tables.one_kind(results, "transformers"),
         "Held-out values with setbacks": tables.one_kind(results, "setbacks"),
         "Humps: nats": tables.one_kind(results, "humps"),
         "Matrices of unusual sizes": tables.one_kind(results, "scales"),

@@ -1,6 +1,8 @@
-"""Tells deep normalised networks and adapters, which need lower rates. An entry is a leaf's."""
+"""Tells deep networks, transformers and adapters, which need lower rates. An entry is a leaf's."""
 
 import math
+import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ ADAPTER_FACTOR = 4.0  # On the spread: adapters look new, but they move trained 
 _THIN = 8  # An adapter's least long side over its rank. A block's wide layer has about 4.
 _SHALLOW, _DEEP = 10, 30  # In matrices.
 _LEAST_SIZE = 0.4
+_ATTENTION = re.compile("attn|attention|qkv", re.IGNORECASE)
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # In snake case or camel case.
+_QUERY, _KEY = {"q", "wq", "query", "queries"}, {"k", "wk", "key", "keys"}
 
 
 def unit_gains(shapes: Shapes, squares: jax.Array, fourths: jax.Array) -> jax.Array:
@@ -40,6 +45,14 @@ def for_depth(shapes: Shapes, moving: jax.Array) -> tuple[jax.Array, jax.Array]:
     ).sum()
     factor = jnp.clip(count, _SHALLOW, _DEEP) / _SHALLOW
     return factor, jnp.maximum(1 / factor**2, _LEAST_SIZE)
+
+
+def names_attention(params: Any) -> bool:
+    """By the paths of the matrices, since their shapes are also those of plain dense layers."""
+    leaves = jax.tree.leaves_with_path(params)
+    paths = " ".join(jax.tree_util.keystr(path) for path, leaf in leaves if jnp.ndim(leaf) > 1)
+    words = {word.lower() for word in _WORD.findall(paths)}
+    return bool(_ATTENTION.search(paths) or (words & _QUERY and words & _KEY))
 
 
 def has_fresh_adapters(shapes: Shapes, zero: jax.Array, gains: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import optax
 
 from nmlr import _kinds, _pretraining
 from nmlr._spread import Corrections, Motion, Spread
-from nmlr._state import ADAPTED, NORMALISED, PRETRAINED, Ledger, flagged, has
+from nmlr._state import ADAPTED, NORMALISED, PRETRAINED, TRANSFORMER, Ledger, flagged, has
 from nmlr._trees import select
 
 
@@ -19,6 +19,7 @@ class Reading(NamedTuple):
     if_pretrained: Spread
     by_matrix: jax.Array  # The same for all kinds.
     has_unit_gains: jax.Array
+    has_attention: jax.Array
     looks_adapted: jax.Array
     looks_trained: jax.Array
 
@@ -51,6 +52,7 @@ def read(
         if_pretrained=strict.times(_pretraining.FACTOR),
         by_matrix=motion.by_matrix(corrections),
         has_unit_gains=gains.any() & corrections.heed_normalisation,
+        has_attention=jnp.array(_kinds.names_attention(params)),
         looks_adapted=adapted & (told is not False),
         looks_trained=trained.any() if told is None else jnp.array(told),
     )
@@ -62,9 +64,9 @@ def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
     Any model comes to look trained and to lose its unit gains. Later checks tell only whether the
     trained or adapted part is the one that moves.
     """
-    votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
-    gains, adapted, trained = (vote > 0.5 for vote in votes)
-    found = ledger.flags
+    signs = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
+    gains, adapted, trained = (sign > 0.5 for sign in signs)
+    found = flagged(ledger.flags, TRANSFORMER, gains & (reading.has_attention > 0.5))
     for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (PRETRAINED, trained):
         found = flagged(found, flag, value)
     ledger = ledger._replace(flags=jnp.where(ledger.num_checks == 0, found, ledger.flags))

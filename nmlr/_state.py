@@ -16,7 +16,7 @@ type Model = tuple[optax.Params, Any]  # The params and the model state.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
 INNER_LAGS, INNER_PROMPT, INNER_SLOW = 16, 32, 512  # Set by `init`, for a rule that heeds momentum.
 # Set by the first check, for a rule that heeds the spread.
-PRETRAINED, NORMALISED, ADAPTED = 64, 128, 256
+PRETRAINED, NORMALISED, ADAPTED, TRANSFORMER = 64, 128, 256, 1024
 
 
 class Ledger(NamedTuple):
@@ -82,10 +82,12 @@ class Traits(NamedTuple):
 
     slow_momentum: jax.Array
     pretrained: jax.Array
+    fresh_transformer: jax.Array
 
 
 def traits(ledger: Ledger) -> Traits:
-    return Traits(has(ledger, INNER_SLOW), has(ledger, PRETRAINED | ADAPTED))
+    pretrained = has(ledger, PRETRAINED | ADAPTED)
+    return Traits(has(ledger, INNER_SLOW), pretrained, has(ledger, TRANSFORMER) & ~pretrained)
 
 
 def flagged(flags: jax.Array, flag: int, value: Any) -> jax.Array:

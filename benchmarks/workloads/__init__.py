@@ -16,6 +16,7 @@ from benchmarks.workloads import (
     scales,
     setbacks,
     transfer,
+    transformers,
     vision,
 )
 from benchmarks.workloads.base import Setup, Workload
@@ -74,6 +75,16 @@ NORMALISED = {
     "speech-momentum": Entry(normalised.speech_momentum, -0.5, "frame error, %"),
     "deep-mixer": Entry(normalised.deep_mixer, -2),
     "tower": Entry(normalised.tower, -1, "frame error, %"),
+}
+TRANSFORMERS = {
+    "speech-layer": Entry(transformers.speech_layer, -2.5, "frame error, %"),
+    "in-context": Entry(transformers.in_context, -2.5, "squared error"),
+    "recall": Entry(transformers.recall, -2.5, "nats"),
+    "addition": Entry(transformers.addition, -2.5, "nats"),
+    "image-layers": Entry(transformers.image_layers, -2.5),
+    "speech-pre-norm": Entry(transformers.speech_pre_norm, -2.5, "frame error, %"),
+    "text-layer": Entry(transformers.text_layer, -2, "bits per character"),
+    "few-shot": Entry(transformers.few_shot, -2.5, "nats"),
 }
 SETBACKS = {
     "resnet": Entry(setbacks.resnet, -1),
@@ -144,6 +155,7 @@ WORKLOADS = {
     **MAIN,
     **PRETRAINED,
     **NORMALISED,
+    **TRANSFORMERS,
     **SETBACKS,
     **HUMPS,
     **SCALES,

@@ -14,7 +14,12 @@ from benchmarks.workloads.vision import fashion
 _PARTS = slice(16_384, None), slice(8192), slice(8192, 16_384)  # Train, held-out and test.
 
 
-def _scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) -> Workload:
+def split(*arrays: np.ndarray) -> list[Batch]:
+    """Independent examples, as the three splits."""
+    return [tuple(array[part] for array in arrays) for part in _PARTS]
+
+
+def scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) -> Workload:
     train, heldout, test = splits
     return Workload(train, heldout, test, init, loss, evaluated(loss), **settings)
 
@@ -23,14 +28,14 @@ def regression(
     setup: Setup, module: nn.Module, x: np.ndarray, y: np.ndarray, optimizer: str
 ) -> Workload:
     y = ((y - y.mean()) / y.std()).astype(np.float32)
-    splits: list[Batch] = [(x[part], y[part]) for part in _PARTS]
+    splits = split(x, y)
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
         return jnp.mean(
             (jnp.asarray(module.apply({"params": params}, batch[0]))[:, 0] - batch[1]) ** 2
         ), None
 
-    return _scored_by_loss(
+    return scored_by_loss(
         splits,
         initializer(module, x[:1]),
         loss,
@@ -62,7 +67,7 @@ def density(setup: Setup) -> Workload:
     rng = np.random.default_rng(0)
     y = rng.uniform(size=(100_000, 1)).astype(np.float32)
     x = 4 * (y + 0.3 * np.sin(2 * np.pi * y) + rng.normal(0, 0.005, y.shape)) - 2
-    splits: list[Batch] = [(x[part].astype(np.float32), y[part]) for part in _PARTS]
+    splits = split(x.astype(np.float32), y)
     module = MLP((32, 32, 3 * 5), nn.tanh)
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
@@ -72,7 +77,7 @@ def density(setup: Setup) -> Workload:
         return -nn.logsumexp(nn.log_softmax(logits) + fits, -1).mean(), None
 
     init, steps = initializer(module, splits[0][0][:1]), setup.pick(80, 10_000, 40_000)
-    return _scored_by_loss(
+    return scored_by_loss(
         splits, init, loss, optimizer="adam", batch_size=64, steps=steps, watched=1024
     )
 
@@ -94,7 +99,7 @@ def autoencoder(setup: Setup) -> Workload:
         return (fit - entropy).sum(-1).mean(), None
 
     init, steps = initializer(module, splits[0][0][:1]), setup.pick(80, 5000, 40_000)
-    return _scored_by_loss(
+    return scored_by_loss(
         splits, init, loss, optimizer="sgd", batch_size=32, steps=steps, watched=512
     )
 
@@ -124,7 +129,7 @@ def vae(setup: Setup) -> Workload:
 
     init = initializer(module, splits[0][0][:1], jax.random.key(0))
     steps = setup.pick(80, 6400, 40_000)
-    return _scored_by_loss(
+    return scored_by_loss(
         splits, init, loss, optimizer="adam", batch_size=64, steps=steps, watched=512
     )
 
@@ -155,7 +160,7 @@ def diffusion(setup: Setup) -> Workload:
 
     init = initializer(module, splits[0][0][:1], jnp.zeros((1, 1)))
     steps = setup.pick(80, 3000, 40_000)
-    return _scored_by_loss(
+    return scored_by_loss(
         splits, init, loss, optimizer="adamw", batch_size=32, steps=steps, watched=384
     )
 
@@ -201,7 +206,7 @@ def two_towers(setup: Setup) -> Workload:
         return -jnp.diagonal(nn.log_softmax(scores), axis1=1, axis2=2).mean(), None
 
     init, steps = initializer(module, splits[0][0][:1]), setup.pick(80, 4000, 40_000)
-    return _scored_by_loss(
+    return scored_by_loss(
         splits, init, loss, optimizer="momentum", batch_size=16, steps=steps, watched=256
     )
 
@@ -219,8 +224,8 @@ def counts(setup: Setup) -> Workload:
         half = jnp.exp(log_rate) - seen * (1 + log_rate) + jax.scipy.special.xlogy(seen, seen)
         return 2 * half.mean(), None
 
-    splits: list[Batch] = [(x[part], y[part]) for part in _PARTS]
+    splits = split(x, y)
     init, steps = initializer(module, x[:1]), setup.pick(80, 800, 40_000)
-    return _scored_by_loss(
+    return scored_by_loss(
         splits, init, loss, optimizer="momentum", batch_size=256, steps=steps, watched=1024
     )

@@ -11,19 +11,23 @@ from benchmarks.data import speech, text
 from benchmarks.workloads import language, phones, vision
 from benchmarks.workloads.base import Setup, Workload, classifier
 
+LECUN, GLOROT = nn.initializers.lecun_normal(), nn.initializers.glorot_uniform()
+
 
 class Block(nn.Module):
     """A transformer layer that normalises after each sum, or else before each branch."""
 
     post_norm: bool
-    kernel_init: Any = nn.linear.default_kernel_init
+    kernel_init: Any = LECUN
+    heads: int = 2
+    with_mlp: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         width, dense = x.shape[-1], functools.partial(nn.Dense, kernel_init=self.kernel_init)
-        attention = nn.MultiHeadDotProductAttention(2, kernel_init=self.kernel_init)
+        attention = nn.MultiHeadDotProductAttention(self.heads, kernel_init=self.kernel_init)
         mlp = nn.Sequential([dense(2 * width), nn.relu, dense(width)])
-        for branch in functools.partial(attention, mask=mask), mlp:
+        for branch in (functools.partial(attention, mask=mask), mlp)[: 1 + self.with_mlp]:
             x = nn.LayerNorm()(x + branch(x)) if self.post_norm else x + branch(nn.LayerNorm()(x))
         return x
 
@@ -86,27 +90,46 @@ def post_norm(setup: Setup) -> Workload:
     )
 
 
-def vit(setup: Setup) -> Workload:
-    width, depth, steps = setup.pick((8, 1, 80), (64, 3, 1200), (384, 12, 40_000))
-    module = Encoder(7, width, depth, 10, False, nn.initializers.truncated_normal(0.02))
+def on_strips(
+    setup: Setup, size: tuple[int, int, int], *, post_norm: bool, kernel_init: Any
+) -> Workload:
+    """An encoder of images. `size` is the standard width, depth and count of steps."""
+    width, depth, steps = setup.pick((8, 1, 80), size, (384, 12, 40_000))
+    module = Encoder(7, width, depth, 10, post_norm, kernel_init)
     splits = vision.fashion(setup, shrink=True)
     return classifier(module, splits, optimizer="adamw", batch_size=24, steps=steps, watched=512)
 
 
-def speech_encoder(setup: Setup) -> Workload:
+def vit(setup: Setup) -> Workload:
+    small = nn.initializers.truncated_normal(0.02)
+    return on_strips(setup, (64, 3, 1200), post_norm=False, kernel_init=small)
+
+
+def on_frames(
+    setup: Setup, size: tuple[int, int, int], *, post_norm: bool, kernel_init: Any, **settings: Any
+) -> Workload:
+    """An encoder of phone frames. `size` is the standard width, depth and count of steps."""
     splits, classes = phones.all_frames(setup)
-    width, depth, steps = setup.pick((8, 1, 80), (32, 6, 1200), (512, 12, 40_000))
-    frames = 2 * speech.CONTEXT + 1
-    module = Encoder(frames, width, depth, classes, True, nn.initializers.glorot_uniform())
-    return classifier(module, splits, optimizer="adam", batch_size=24, steps=steps, watched=512)
+    width, depth, steps = setup.pick((8, 1, 80), size, (512, 12, 40_000))
+    module = Encoder(2 * speech.CONTEXT + 1, width, depth, classes, post_norm, kernel_init)
+    return classifier(module, splits, steps=steps, watched=512, **settings)
+
+
+def speech_encoder(setup: Setup) -> Workload:
+    return on_frames(
+        setup, (32, 6, 1200), post_norm=True, kernel_init=GLOROT, optimizer="adam", batch_size=24
+    )
 
 
 def speech_momentum(setup: Setup) -> Workload:
-    splits, classes = phones.all_frames(setup)
-    width, depth, steps = setup.pick((8, 1, 80), (32, 4, 1200), (512, 12, 40_000))
-    frames = 2 * speech.CONTEXT + 1
-    module = Encoder(frames, width, depth, classes, False, nn.linear.default_kernel_init)
-    return classifier(module, splits, optimizer="momentum", batch_size=32, steps=steps, watched=512)
+    return on_frames(
+        setup,
+        (32, 4, 1200),
+        post_norm=False,
+        kernel_init=LECUN,
+        optimizer="momentum",
+        batch_size=32,
+    )
 
 
 def deep_mixer(setup: Setup) -> Workload:

@@ -100,12 +100,9 @@ def sine_volume(setup: Setup) -> Workload:
     points = np.random.default_rng(0).uniform(-1, 1, (60_000, 3)).astype(np.float32)
     level = (np.sin(9 * points) * np.cos(9 * np.roll(points, 1, 1))).sum(1)
     inside = (level > 0.3).astype(np.int32)
-    parts = zip(*(np.split(array, [44_000, 52_000]) for array in (points, inside)), strict=True)
     width, steps = setup.pick((16, 80), (48, 1500), (256, 15_000))
-    module = Sines((width, width, width, 2))
-    return classifier(
-        module, list(parts), optimizer="adam", batch_size=128, steps=steps, watched=1024
-    )
+    module, splits = Sines((width, width, width, 2)), continuous.split(points, inside)
+    return classifier(module, splits, optimizer="adam", batch_size=128, steps=steps, watched=1024)
 
 
 def multiplier(setup: Setup) -> Workload:

@@ -44,6 +44,7 @@ class Design:
     corrections: Corrections = dataclasses.field(default_factory=Corrections)
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
     slow_straight_steps: float = 20.0  # The same for much momentum.
+    transformer_start: float = 3.0  # On a fresh transformer's spread at the first step.
     excuse_breakouts: bool = True
     excuse_setbacks: bool = True
     climb_until: float = 0.5
@@ -225,7 +226,9 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         slow = traits.slow_momentum
         straight = jnp.where(slow, design.slow_straight_steps, design.straight_steps)
         more = jnp.hypot(1, straight / auto_pacing.horizon(total_steps, step))
-        spread = spread.times(more)
+        # At the full spread, a transformer's first steps can stall it for good.
+        gentler = design.transformer_start ** auto_pacing.warmup_left(total_steps, step)
+        spread = spread.times(more * jnp.where(traits.fresh_transformer, gentler, 1))
         values = Values(value, latest(state.window), state.previous_heldout, best, state.baseline)
         in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
         run = Circumstances(

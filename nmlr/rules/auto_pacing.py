@@ -13,12 +13,20 @@ from nmlr._tempering import Tempering
 _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
 # Steps in which the push takes over from the inner momentum; over a short horizon, they resonate.
 _HANDOVER = 800
+# A transformer's, as a share of the budget and in steps. Long runs gain little from it.
+_WARMUP, _LONGEST_WARMUP = 0.3, 800
 _LEAK = 0.2  # With none, weights that have far to go or are seldom seen would be held back.
 
 
 def horizon(total_steps: int | None, step: jax.Array) -> jax.Array:
     """The memory of the average, in steps."""
     return jnp.maximum(max(2, _search_interval(total_steps) / 2), _HORIZON * step.astype(float))
+
+
+def warmup_left(total_steps: int | None, step: jax.Array) -> jax.Array:
+    """The share of a transformer's warm-up that is still to come."""
+    length = min(_WARMUP * (total_steps or math.inf), _LONGEST_WARMUP)
+    return jnp.maximum(0, 1 - step.astype(float) / length)
 
 
 class Pace(NamedTuple):

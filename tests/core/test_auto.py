@@ -64,12 +64,12 @@ def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
 
 
 @functools.partial(jax.jit, static_argnames=("total_steps", "searching"))
-def verdict(values, spread, step, total_steps, searching, slow=False, certain=None, by_matrix=0.0):
+def verdict(values, spread, step, total_steps, searching, certain=None, by_matrix=0.0, **found):
     """The decision and the factor on the scale, for the baseline, the best and the new value."""
     rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
     state = rule.init(baseline)._replace(searching=jnp.array(searching), previous_heldout=best)
     certain = spread if certain is None else certain
-    spread, traits = Spread(spread, certain, certain), Traits(slow, jnp.array(False))
+    spread, traits = Spread(spread, certain, certain), Traits(*jnp.zeros(3, bool))._replace(**found)
     return rule.decide(state, value, best, 1.0, step, spread, by_matrix, traits)[1:3]
 
 
@@ -79,13 +79,28 @@ def test_a_matrix_that_strays_by_its_own_size_counts_only_after_the_search(searc
 
 
 @pytest.mark.parametrize(
+    ("step", "total_steps", "share"),
+    [(200, 2000, 3 ** (-2 / 3)), (600, 2000, 1), (800, 10**5, 1), (400, None, 3**-0.5)],
+)
+def test_a_fresh_transformer_warms_up_to_the_full_spread(step, total_steps, share):
+    plain, warming = (
+        verdict((10.0, 5, 4), 0.029, step, total_steps, False, fresh_transformer=found)[1]
+        for found in (False, True)
+    )
+    assert warming / plain == pytest.approx(share, 1e-3)
+
+
+@pytest.mark.parametrize(
     ("total_steps", "slow", "decision"),
     [(300, False, nmlr.REVERT), (3000, False, nmlr.KEEP), (3000, True, nmlr.REVERT)],
 )
 def test_a_spread_counts_for_more_over_a_horizon_that_is_short_for_the_momentum(
     total_steps, slow, decision
 ):
-    assert verdict((3.0, 2.0, 1.8), 0.05, total_steps // 20, total_steps, True, slow)[0] == decision
+    assert (
+        verdict((3.0, 2.0, 1.8), 0.05, total_steps // 20, total_steps, True, slow_momentum=slow)[0]
+        == decision
+    )
 
 
 @given(st.floats(-15, 15), st.floats(-20, 20))

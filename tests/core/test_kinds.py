@@ -1,10 +1,13 @@
-"""`auto` tells deep normalised networks and adapters, and gives them lower rates."""
+"""`auto` tells deep networks, transformers and adapters, and gives them lower rates."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +15,7 @@ import nmlr
 from nmlr import _kinds
 from nmlr._reading import read
 from nmlr._spread import Corrections
+from nmlr._state import traits
 from tests.support import wander
 
 
@@ -62,6 +66,52 @@ def test_frozen_layers_add_no_depth():
 )
 def test_unit_gains_tell_a_normalised_model(leaf, found):
     assert read([leaf], [leaf], Corrections()).has_unit_gains == found
+
+
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [
+        ("wq wk wv", True),
+        ("W_Q W_K", True),
+        ("q_proj k_proj", True),
+        ("toQueries toKeys", True),
+        ("Wqkv", True),
+        ("h.0.attn.c_proj.weight", True),
+        ("q_network kernel", False),
+        ("query_tower item_tower", False),
+        ("keyword squeeze", False),
+    ],
+)
+def test_names_tell_attention(names, found):
+    assert _kinds.names_attention(dict.fromkeys(names.split(), zeros(4, 4))) == found
+
+
+def test_the_attention_layers_of_the_frameworks_are_told():
+    def layers(key):
+        return (
+            nn.MultiHeadDotProductAttention(2).init(key, jnp.ones((3, 8))),
+            nnx.state(nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(key))),
+            eqx.filter(eqx.nn.MultiheadAttention(2, 8, key=key), eqx.is_array),
+        )
+
+    assert all(map(_kinds.names_attention, jax.eval_shape(layers, jax.random.key(0))))
+
+
+@pytest.mark.parametrize(
+    ("name", "gain", "pretrained", "found"),
+    [
+        ("qkv", 1, None, True),
+        ("up", 1, None, False),
+        ("qkv", 2, None, False),
+        ("qkv", 1, True, False),
+    ],
+    ids=["transformer", "no attention", "no norm", "pretrained"],
+)
+def test_only_fresh_attention_with_norms_warms_up(name, gain, pretrained, found):
+    params = {name: drawn(8, 24), "scale": np.full(8, gain, "float32")}
+    tx = nmlr.auto(total_steps=100, pretrained=pretrained)
+    state = jax.jit(lambda p: tx.update(p, tx.init(p), p, heldout_fn=lambda _: 1.0)[1])(params)
+    assert traits(state.ledger.unpacked()).fresh_transformer == found
 
 
 ATTENTION = [drawn(512, 8, 64), zeros(8, 64)] * 3

@@ -73,8 +73,8 @@ RULE = _rule(Design(), 100_000, False)
 
 @jax.jit
 def decide(state, value, best, spread, step=20_000, pretrained=False):
-    spread, traits = Spread(*[spread] * 3), Traits(False, jnp.asarray(pretrained))
-    return RULE.decide(state, value, best, 1.0, jnp.int32(step), spread, spread, traits)[:2]
+    spreads, traits = Spread(*[spread] * 3), Traits(False, jnp.asarray(pretrained), False)
+    return RULE.decide(state, value, best, 1.0, jnp.int32(step), spreads, spread, traits)[:2]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def decide(state, value, best, spread, step=20_000, pretrained=False):
 def test_a_matrix_may_stray_by_its_own_size_only_on_a_hump(best, least, total_steps, factor):
     rule, no = _rule(Design(), total_steps, False), jnp.array(False)
     state = rule.init(jnp.float32(10))._replace(searching=no, previous_heldout=least)
-    spread, traits = Spread(0.01, 0.01, 0.01), Traits(no, no)
+    spread, traits = Spread(0.01, 0.01, 0.01), Traits(no, no, no)
     value, best = jnp.float32([best - 0.01, best])
     assert rule.decide(state, value, best, 1.0, jnp.int32(20_000), spread, 0.2, traits)[2] == factor
 
