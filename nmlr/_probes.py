@@ -32,7 +32,7 @@ def warmup_end(
 
         def advance(carry: Any) -> Any:
             updates, probe = inner.update(optax.tree.ones_like(zeros), carry[1], zeros)
-            return jnp.sum(jnp.abs(ravel_pytree(updates)[0])).astype(jnp.float32), probe
+            return optax.tree.norm(updates, ord=1).astype(jnp.float32), probe
 
         def unfinished(carry: Any) -> jax.Array:
             waiting = [each.mini_step > 0 for each in _trees.find(carry[1], optax.MultiStepsState)]
