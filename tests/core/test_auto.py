@@ -1,7 +1,6 @@
 """What `auto` promises beyond the contract of all rules."""
 
 import functools
-import statistics
 
 import jax
 import jax.numpy as jnp
@@ -358,4 +357,4 @@ def weak_signal(rate, seed):
 @given(st.floats(-4, -3), st.integers(0, 1000))
 def test_noisy_first_steps_from_zero_do_not_end_the_search(exponent, seed):
     """A search that ends at once leaves these rates too low. Single runs miss up to 0.7 anyway."""
-    assert statistics.median(weak_signal(10.0**exponent, seed + i) for i in range(21)) < 0.3
+    assert sum(weak_signal(10.0**exponent, seed + i) for i in range(21)) / 21 < 0.3
