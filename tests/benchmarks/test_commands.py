@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pandas as pd
 import pytest
@@ -103,6 +104,25 @@ def test_a_task_to_memorise_holds_out_other_examples(name):
     ]
     assert len(set(inputs)) == len(inputs)
     assert len(workload.heldout[0]) == len(workload.test[0]) > 50
+    assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
+
+
+def test_the_answers_of_the_sequence_tasks_follow_from_their_inputs():
+    digits, answer = workloads.build("addition", workloads.Setup("quick")).test
+    first, second, total = (
+        part @ 10 ** np.arange(part.shape[1]) for part in (digits[:, :3], digits[:, 3:6], answer)
+    )
+    assert (first + second == total).all() and (digits[:, 6:] == answer[:, :-1]).all()
+    tokens, value = workloads.build("recall", workloads.Setup("quick")).test
+    assert (tokens[:, 1::2][tokens[:, :-1:2] == tokens[:, -1:]] == 12 + value[:, 0]).all()
+
+
+@pytest.mark.parametrize("name", ["in-context", "few-shot"])
+def test_a_prompt_hides_the_labels_that_it_asks_for(name):
+    workload = workloads.build(name, workloads.Setup("quick"))
+    prompts, answers = workload.test
+    labels, asked = prompts[..., -2:], answers.shape[1]
+    assert not labels[:, -asked:].any() and labels[:, :-asked].any((0, 1)).all()
     assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
 
 
