@@ -64,8 +64,8 @@ def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
     Any model comes to look trained and to lose its unit gains. Later checks tell only whether the
     trained or adapted part is the one that moves.
     """
-    signs = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
-    gains, adapted, trained = (sign > 0.5 for sign in signs)
+    votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
+    gains, adapted, trained = (vote > 0.5 for vote in votes)
     found = flagged(ledger.flags, TRANSFORMER, gains & (reading.has_attention > 0.5))
     for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (PRETRAINED, trained):
         found = flagged(found, flag, value)
