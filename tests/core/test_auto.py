@@ -354,7 +354,12 @@ def weak_signal(rate, seed):
     return missed(nmlr.best_params(scan(step, 0 * truth, tx.init(0 * truth), 300)[1]))
 
 
-@given(st.floats(-4, -3), st.integers(0, 1000))
+@given(st.floats(-4, 0), st.integers(0, 1000))
 def test_noisy_first_steps_from_zero_do_not_end_the_search(exponent, seed):
+    assert weak_signal(10.0**exponent, seed) < 0.3
+
+
+@given(st.floats(-4, -3), st.integers(0, 1000))
+def test_low_starts_on_a_weak_signal_gain_most_of_it_on_average(exponent, seed):
     """A search that ends at once leaves these rates too low. Single runs miss up to 0.7 anyway."""
     assert sum(weak_signal(10.0**exponent, seed + i) for i in range(21)) / 21 < 0.3
