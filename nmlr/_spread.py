@@ -52,6 +52,8 @@ class Motion:
         self.is_matrix = jnp.array([len(shape) > 1 for shape in self.shapes], bool)
         self.gap_by_size = jnp.sum(jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes))
         self.known = (self.gap_by_size > 0) & jnp.isfinite(self.gap_by_size)
+        overlap = jnp.where(self.known, jnp.abs(self.overlaps.sum()), 0)
+        self.cosine = overlap / jnp.where(self.known, self.gap_by_size, 1)
         self.measured = self.known & sampled  # Until the average is sampled, there is no spread.
         # Params that have all blown up to the size of a mask have no gap either.
         self.at_rest = sampled & (self.gaps.sum() == 0) & (self.sizes.sum() > 0)
@@ -87,9 +89,7 @@ class Motion:
 
     def _wandering(self, corrections: Corrections) -> jax.Array:
         """Discounts motion from or to the origin: params that grow or shrink have no set size."""
-        overlap = jnp.where(self.known, jnp.abs(self.overlaps.sum()), 0)
-        cosine = overlap / jnp.where(self.known, self.gap_by_size, 1)
-        return jnp.clip(2 * (1 - cosine / corrections.straight), 0, 1)
+        return jnp.clip(2 * (1 - self.cosine / corrections.straight), 0, 1)
 
     def typical(self, among: jax.Array, least_size: float = 0.0) -> jax.Array:
         """The geometric mean of these leaves' own spreads, or 0."""

@@ -14,6 +14,8 @@ from flax import linen as nn
 type Batch = tuple[Any, ...]
 type Model = tuple[optax.Params, Any]  # Params, and BatchNorm statistics or None.
 
+_PARTS = slice(16_384, None), slice(8192), slice(8192, 16_384)  # Train, held-out and test.
+
 
 class Setup(NamedTuple):
     """What the command line says about a workload."""
@@ -103,6 +105,16 @@ def classifier(module: nn.Module, splits: Sequence[Batch], **settings: Any) -> W
     train, heldout, test = splits
     init = initializer(module, train[0][:1])
     return Workload(train, heldout, test, init, loss, error, **settings)
+
+
+def three_splits(*arrays: np.ndarray) -> list[Batch]:
+    """Independent examples, as the three splits."""
+    return [tuple(array[part] for array in arrays) for part in _PARTS]
+
+
+def scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) -> Workload:
+    train, heldout, test = splits
+    return Workload(train, heldout, test, init, loss, evaluated(loss), **settings)
 
 
 def sample(split: Batch, size: int | None) -> Batch:

@@ -8,27 +8,23 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from benchmarks.workloads.base import MLP, Batch, Setup, Workload, evaluated, initializer
+from benchmarks.workloads.base import (
+    MLP,
+    Batch,
+    Setup,
+    Workload,
+    initializer,
+    scored_by_loss,
+    three_splits,
+)
 from benchmarks.workloads.vision import fashion
-
-_PARTS = slice(16_384, None), slice(8192), slice(8192, 16_384)  # Train, held-out and test.
-
-
-def split(*arrays: np.ndarray) -> list[Batch]:
-    """Independent examples, as the three splits."""
-    return [tuple(array[part] for array in arrays) for part in _PARTS]
-
-
-def scored_by_loss(splits: list[Batch], init: Any, loss: Any, **settings: Any) -> Workload:
-    train, heldout, test = splits
-    return Workload(train, heldout, test, init, loss, evaluated(loss), **settings)
 
 
 def regression(
     setup: Setup, module: nn.Module, x: np.ndarray, y: np.ndarray, optimizer: str
 ) -> Workload:
     y = ((y - y.mean()) / y.std()).astype(np.float32)
-    splits = split(x, y)
+    splits = three_splits(x, y)
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
         return jnp.mean(
@@ -67,7 +63,7 @@ def density(setup: Setup) -> Workload:
     rng = np.random.default_rng(0)
     y = rng.uniform(size=(100_000, 1)).astype(np.float32)
     x = 4 * (y + 0.3 * np.sin(2 * np.pi * y) + rng.normal(0, 0.005, y.shape)) - 2
-    splits = split(x.astype(np.float32), y)
+    splits = three_splits(x.astype(np.float32), y)
     module = MLP((32, 32, 3 * 5), nn.tanh)
 
     def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
@@ -224,7 +220,7 @@ def counts(setup: Setup) -> Workload:
         half = jnp.exp(log_rate) - seen * (1 + log_rate) + jax.scipy.special.xlogy(seen, seen)
         return 2 * half.mean(), None
 
-    splits = split(x, y)
+    splits = three_splits(x, y)
     init, steps = initializer(module, x[:1]), setup.pick(80, 800, 40_000)
     return scored_by_loss(
         splits, init, loss, optimizer="momentum", batch_size=256, steps=steps, watched=1024

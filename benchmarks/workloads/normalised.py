@@ -26,8 +26,10 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         width, dense = x.shape[-1], functools.partial(nn.Dense, kernel_init=self.kernel_init)
         attention = nn.MultiHeadDotProductAttention(self.heads, kernel_init=self.kernel_init)
-        mlp = nn.Sequential([dense(2 * width), nn.relu, dense(width)])
-        for branch in (functools.partial(attention, mask=mask), mlp)[: 1 + self.with_mlp]:
+        branches: list[Any] = [functools.partial(attention, mask=mask)]
+        if self.with_mlp:
+            branches.append(nn.Sequential([dense(2 * width), nn.relu, dense(width)]))
+        for branch in branches:
             x = nn.LayerNorm()(x + branch(x)) if self.post_norm else x + branch(nn.LayerNorm()(x))
         return x
 

@@ -12,7 +12,7 @@ from flax import linen as nn
 
 from benchmarks.data import text
 from benchmarks.workloads import continuous, language, phones, vision
-from benchmarks.workloads.base import MLP, Setup, Workload, classifier, sample
+from benchmarks.workloads.base import MLP, Setup, Workload, classifier, sample, three_splits
 
 _FREQUENCY = 30
 
@@ -101,7 +101,7 @@ def sine_volume(setup: Setup) -> Workload:
     level = (np.sin(9 * points) * np.cos(9 * np.roll(points, 1, 1))).sum(1)
     inside = (level > 0.3).astype(np.int32)
     width, steps = setup.pick((16, 80), (48, 1500), (256, 15_000))
-    module, splits = Sines((width, width, width, 2)), continuous.split(points, inside)
+    module, splits = Sines((width, width, width, 2)), three_splits(points, inside)
     return classifier(module, splits, optimizer="adam", batch_size=128, steps=steps, watched=1024)
 
 

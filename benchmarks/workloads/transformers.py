@@ -9,8 +9,15 @@ import numpy as np
 import optax
 from flax import linen as nn
 
-from benchmarks.workloads import continuous, language, normalised
-from benchmarks.workloads.base import Batch, Setup, Workload, initializer
+from benchmarks.workloads import language, normalised
+from benchmarks.workloads.base import (
+    Batch,
+    Setup,
+    Workload,
+    initializer,
+    scored_by_loss,
+    three_splits,
+)
 from benchmarks.workloads.normalised import GLOROT, LECUN, Block
 
 _EXAMPLES, _WIDTH = 56_384, 32
@@ -57,8 +64,8 @@ def _answering(
         outputs = jnp.asarray(module.apply({"params": params}, inputs))
         return compare(outputs[:, -answers.shape[1] :], answers).mean(), None
 
-    return continuous.scored_by_loss(
-        continuous.split(*examples),
+    return scored_by_loss(
+        three_splits(*examples),
         initializer(module, examples[0][:1]),
         loss,
         optimizer="adam",
