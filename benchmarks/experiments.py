@@ -15,6 +15,7 @@ from benchmarks.workloads import (
     SLOW_MOMENTUM,
     STUDY,
     TRANSFORMERS,
+    WARM_STARTS,
     WORKLOADS,
 )
 
@@ -27,6 +28,7 @@ UNSEEN = (
     *("permutations", "product", "sum-accuracy"),
     *("sine-volume", "speech-multiplier", "torch-gru"),
     *("lion-gru", "lion-diffusion", "momentum-0.98"),
+    *("resumed-mixer", "resumed-towers", "resumed-tanh", "resumed-pairs", "upside-down"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
@@ -80,6 +82,7 @@ KINDS = {
     "humps": (HUMPS, _beside_cosine("auto-no-climb")),
     "scales": (SCALES, _beside_cosine("auto-no-matrices")),
     "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
+    "warm": (WARM_STARTS, _beside_cosine("auto-no-pretrained") | {"auto-pretrained": (0.0,)}),
 }
 EXPERIMENTS = {
     "peers": [

@@ -158,6 +158,7 @@ ABLATIONS = {
 }
 METHODS = {
     "auto": auto(nmlr.auto),
+    "auto-pretrained": auto(functools.partial(nmlr.auto, pretrained=True)),
     "auto-no-pretrained": auto(functools.partial(nmlr.auto, pretrained=False)),
     "auto-no-normalised": auto(
         functools.partial(designed, Design(corrections=Corrections(heed_normalisation=False)))

@@ -41,6 +41,7 @@ def write(folder: Path, out: Path) -> Path:
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "Published models: nats": tables.one_kind(results, "pretrained"),
+        "Warm starts": tables.one_kind(results, "warm"),
         "Normalised networks": tables.one_kind(results, "normalised"),
         "Fresh transformers": tables.one_kind(results, "transformers"),
         "Held-out values with setbacks": tables.one_kind(results, "setbacks"),

@@ -20,9 +20,8 @@ _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # In snake case or camel cas
 _QUERY, _KEY = {"q", "wq", "query", "queries"}, {"k", "wk", "key", "keys"}
 
 
-def unit_gains(shapes: Shapes, squares: jax.Array, fourths: jax.Array) -> jax.Array:
+def unit_gains(elements: jax.Array, squares: jax.Array, fourths: jax.Array) -> jax.Array:
     """The leaves of ones, as in a fresh normalisation layer. Signs aside, none else sums so."""
-    elements = jnp.array([float(math.prod(shape)) for shape in shapes], jnp.float32)
     return (squares == elements) & (fourths == elements) & (elements > 1)
 
 

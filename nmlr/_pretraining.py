@@ -1,14 +1,23 @@
-"""Tells pretrained matrices by their tails. Arrays have an entry for each leaf."""
+"""Tells weights that were trained before: by their tails if for long, else by their rows."""
+
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nmlr._spread import Motion
+from nmlr import _reductions, _trees
+from nmlr._spread import MATRIX, Motion
 
 # On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
 FACTOR = 8.0
+# Below this many elements, a model knows little that the run cannot teach it again.
+SMALL_FACTOR, LARGE = 4.0, 500_000
+WARM_FACTOR = 1.5  # For weights that were trained too briefly to have heavy tails.
 _VOTER = 1024  # Fewer elements say too little about a matrix's tails.
 LEAST_SIZE = 0.25  # Of the usual size. A smaller matrix may be an adapter that grows from zero.
+_ENDS = 4  # Matrices at either end of the tree whose rows are read. All would slow compilation.
+_DEVIATIONS, _FEWEST_ROWS = 6, 8  # With fewer rows, so many deviations come by chance too often.
 
 
 def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
@@ -24,3 +33,37 @@ def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
     heavy = voters & (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
     votes = jnp.count_nonzero(heavy)
     return heavy & (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
+
+
+def has_uneven_matrices(params: Any) -> jax.Array:
+    """Whether two matrices or more have rows or columns that differ in size beyond chance.
+
+    A few hundred steps do that, most of all to a network's first and last layers.
+    """
+    matrices = [
+        leaf
+        for leaf in jax.tree.leaves(jax.lax.stop_gradient(params))
+        if _trees.is_inexact(leaf) and leaf.ndim > 1 and leaf.size >= MATRIX
+    ]
+    del matrices[_ENDS:-_ENDS]
+    return jnp.count_nonzero(jnp.array([_is_uneven(matrix) for matrix in matrices], bool)) >= 2
+
+
+@jax.jit
+def _is_uneven(matrix: jax.Array) -> jax.Array:
+    squares, last = abs(_trees.widened(matrix)) ** 2, matrix.ndim - 1
+    rows, fourths = _reductions.sums([squares, squares**2], [last])
+    even = rows.sum() ** 2 / matrix.size
+    # Summed over the squares. A matrix of signs has none, and would be uneven by rounding.
+    variance = jnp.maximum(fourths.sum() - even, even / 2)
+
+    def beyond_chance(sums: jax.Array) -> jax.Array:
+        if sums.size < _FEWEST_ROWS:
+            return jnp.array(False)
+        # For independent elements, this ratio is a chi-square over its degrees of freedom.
+        ratio = 1 + _DEVIATIONS * math.sqrt(2 / (sums.size - 1))
+        return sums.var(ddof=1) > ratio * variance / sums.size
+
+    # To sum the columns stores the squares.
+    columns = _reductions.is_small(matrix) and beyond_chance(squares.sum(range(last)))
+    return beyond_chance(rows) | columns

@@ -9,7 +9,7 @@ import optax
 
 from nmlr import _kinds, _pretraining
 from nmlr._spread import Corrections, Motion, Spread
-from nmlr._state import ADAPTED, NORMALISED, PRETRAINED, TRANSFORMER, Ledger, flagged, has
+from nmlr._state import ADAPTED, NORMALISED, PRETRAINED, TRANSFORMER, WARM, Ledger, flagged, has
 from nmlr._trees import select
 
 
@@ -17,11 +17,13 @@ class Reading(NamedTuple):
     spread: Spread
     if_normalised: Spread
     if_pretrained: Spread
+    if_warm: Spread
     by_matrix: jax.Array  # The same for all kinds.
     has_unit_gains: jax.Array
     has_attention: jax.Array
     looks_adapted: jax.Array
     looks_trained: jax.Array
+    looks_warm: jax.Array  # Trained, if only briefly.
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -34,7 +36,7 @@ def read(
 
     factor, smaller = _kinds.for_depth(shapes, moving)
     normalised = motion.spread(corrections._replace(least_size=smaller * corrections.least_size))
-    gains = _kinds.unit_gains(shapes, motion.sizes, motion.fourths)
+    gains = _kinds.unit_gains(motion.elements, motion.sizes, motion.fourths)
 
     voters = motion.is_matrix & (moving | ~motion.known)
     # Adapters are zero only until they move. From then, they must be most of what does.
@@ -44,17 +46,25 @@ def read(
     trained = _pretraining.trained_matrices(motion, voters)
     # In a pooled spread, one table of large weights would hide the ruin of all the others.
     typical = motion.typical(trained, _pretraining.LEAST_SIZE)
-    strict = Spread(*(jnp.maximum(share, typical) for share in spread))
     told = corrections.pretrained
+    large = bool(told) | (motion.elements.sum() >= _pretraining.LARGE)
+    stricter = jnp.where(large, _pretraining.FACTOR, _pretraining.SMALL_FACTOR)
+
+    # Some initialisers draw uneven matrices, but nearly all leave a leaf of zeros or ones.
+    untouched = gains | (motion.counts == 0) & (motion.elements > 1)
+    warm = _pretraining.has_uneven_matrices(mean) & ~untouched.any()
+    by_matrix = motion.by_matrix(corrections)
     return Reading(
         spread=spread,
         if_normalised=normalised.times(factor),
-        if_pretrained=strict.times(_pretraining.FACTOR),
-        by_matrix=motion.by_matrix(corrections),
+        if_pretrained=spread.at_least(typical).times(stricter),
+        if_warm=spread.at_least(by_matrix).times(_pretraining.WARM_FACTOR),
+        by_matrix=by_matrix,
         has_unit_gains=gains.any() & corrections.heed_normalisation,
         has_attention=jnp.array(_kinds.names_attention(params)),
         looks_adapted=adapted & (told is not False),
         looks_trained=trained.any() if told is None else jnp.array(told),
+        looks_warm=warm & (told is None),
     )
 
 
@@ -64,13 +74,15 @@ def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
     Any model comes to look trained and to lose its unit gains. Later checks tell only whether the
     trained or adapted part is the one that moves.
     """
-    votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained
-    gains, adapted, trained = (vote > 0.5 for vote in votes)
+    votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained, reading.looks_warm
+    gains, adapted, trained, warm = (vote > 0.5 for vote in votes)
     found = flagged(ledger.flags, TRANSFORMER, gains & (reading.has_attention > 0.5))
+    found = flagged(found, WARM, warm & ~trained)
     for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (PRETRAINED, trained):
         found = flagged(found, flag, value)
     ledger = ledger._replace(flags=jnp.where(ledger.num_checks == 0, found, ledger.flags))
     spread = select(has(ledger, NORMALISED), reading.if_normalised, reading.spread)
+    spread = select(has(ledger, WARM), reading.if_warm, spread)
     spread = select(has(ledger, PRETRAINED) & trained, reading.if_pretrained, spread)
     if_adapted = reading.spread.times(_kinds.ADAPTER_FACTOR)
     return ledger, select(has(ledger, ADAPTED) & adapted, if_adapted, spread)

@@ -5,6 +5,7 @@ all of them used. Otherwise the terms take scratch memory in every step, and slo
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,13 +26,18 @@ def any_element(mask: jax.Array) -> jax.Array:
     return some & ~none
 
 
+def sums(terms: list[jax.Array], axes: Sequence[int]) -> list[jax.Array]:
+    """Over `axes`, for each of `terms`, which are alike in shape and dtype."""
+    zeros = [jnp.zeros((), terms[0].dtype)] * len(terms)
+    return jax.lax.reduce(terms, zeros, functools.partial(jax.tree.map, jnp.add), axes)
+
+
 def totals(terms: list[jax.Array]) -> list[jax.Array]:
-    """The sum of each of `terms`, which are alike in shape and dtype."""
+    """`sums` over all axes."""
     first = terms[0]
     # It adds in sequence, so a large leaf goes row by row, lest rounding swallow the later terms.
     axes = range(first.ndim) if is_small(first) else [first.ndim - 1]
-    zeros, add = [jnp.zeros((), first.dtype)] * len(terms), functools.partial(jax.tree.map, jnp.add)
-    return [rows.sum() for rows in jax.lax.reduce(terms, zeros, add, axes)]
+    return [rows.sum() for rows in sums(terms, axes)]
 
 
 def total(terms: jax.Array) -> jax.Array:

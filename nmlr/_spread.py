@@ -36,6 +36,9 @@ class Spread(NamedTuple):
     def times(self, factor: Any) -> Self:
         return type(self)(*(factor * share for share in self))
 
+    def at_least(self, floor: Any) -> Self:
+        return type(self)(*(jnp.maximum(share, floor) for share in self))
+
 
 class Motion:
     """Sums over the params and their average. Arrays have an entry for each floating-point leaf."""
@@ -49,6 +52,7 @@ class Motion:
             jnp.array([s[i] for s in sums], jnp.float32) for i in range(6)
         )
         self.shapes = [behind.shape for _, behind in inexact]
+        self.elements = jnp.array([float(behind.size) for _, behind in inexact], jnp.float32)
         self.is_matrix = jnp.array([len(shape) > 1 for shape in self.shapes], bool)
         self.gap_by_size = jnp.sum(jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes))
         self.known = (self.gap_by_size > 0) & jnp.isfinite(self.gap_by_size)

@@ -16,7 +16,7 @@ type Model = tuple[optax.Params, Any]  # The params and the model state.
 HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
 INNER_LAGS, INNER_PROMPT, INNER_SLOW = 16, 32, 512  # Set by `init`, for a rule that heeds momentum.
 # Set by the first check, for a rule that heeds the spread.
-PRETRAINED, NORMALISED, ADAPTED, TRANSFORMER = 64, 128, 256, 1024
+PRETRAINED, NORMALISED, ADAPTED, TRANSFORMER, WARM = 64, 128, 256, 1024, 2048
 
 
 class Ledger(NamedTuple):
@@ -86,7 +86,7 @@ class Traits(NamedTuple):
 
 
 def traits(ledger: Ledger) -> Traits:
-    pretrained = has(ledger, PRETRAINED | ADAPTED)
+    pretrained = has(ledger, PRETRAINED | ADAPTED | WARM)
     return Traits(has(ledger, INNER_SLOW), pretrained, has(ledger, TRANSFORMER) & ~pretrained)
 
 

@@ -18,6 +18,7 @@ from benchmarks.workloads import (
     transfer,
     transformers,
     vision,
+    warm_starts,
 )
 from benchmarks.workloads.base import Setup, Workload
 
@@ -151,6 +152,29 @@ SLOW_MOMENTUM = {
     "lion-diffusion": _altered("diffusion", -3, optimizer="lion"),
     "momentum-0.98": _altered("time-delay", -1.5, optimizer="momentum-0.98", steps=2000),
 }
+
+
+def _resumed(name: str, centre: float, rate: float, before: int, steps: int) -> Entry:
+    entry = (MAIN | SCALES)[name]
+    build = functools.partial(warm_starts.resumed, entry.build, rate, before, steps)
+    return Entry(build, centre, entry.unit)
+
+
+WARM_STARTS = {
+    "resumed-deep": _resumed("deep", -2.5, 5e-3, 1000, 2000),
+    "resumed-diffusion": _resumed("diffusion", -2.5, 5e-3, 800, 2000),
+    "resumed-time-delay": _resumed("time-delay", -2, 5e-3, 800, 2000),
+    "resumed-autoencoder": _resumed("autoencoder", -1.5, 0.02, 2000, 3000),
+    "resumed-vae": _resumed("vae", -2.5, 3e-3, 6000, 2000),
+    "shifted": Entry(warm_starts.shifted, -2.5),
+    "few-shifted": Entry(warm_starts.few_shifted, -3),
+    "new-head": Entry(warm_starts.new_head, -3),
+    "resumed-mixer": _resumed("mixer", -2, 1e-2, 600, 1500),
+    "resumed-towers": _resumed("two-towers", -1, 0.05, 1500, 2500),
+    "resumed-tanh": _resumed("30000-steps", -2, 0.02, 6000, 10_000),
+    "resumed-pairs": _resumed("torch-pairs", -2, 1e-2, 1000, 1500),
+    "upside-down": Entry(warm_starts.upside_down, -2.5),
+}
 WORKLOADS = {
     **MAIN,
     **PRETRAINED,
@@ -160,6 +184,7 @@ WORKLOADS = {
     **HUMPS,
     **SCALES,
     **SLOW_MOMENTUM,
+    **WARM_STARTS,
     **SHORT,
     **STUDY,
     "digits": Entry(vision.digits, 0),

@@ -130,17 +130,26 @@ def batch_order(examples: int, steps: int, batch_size: int, seed: int) -> np.nda
     return np.concatenate(passes, dtype=np.int32)[: steps * batch_size].reshape(steps, batch_size)
 
 
-def pretrained(stage: Workload, params: Any, rate: float, seed: int) -> Any:
-    """`params` after plain SGD on a workload that has no model state."""
+def pretrained(stage: Workload, model: Model, tx: optax.GradientTransformation, seed: int) -> Model:
+    """`model` after a workload's steps."""
     order = batch_order(len(stage.train[0]), stage.steps, stage.batch_size, seed)
-    return _descend(stage, rate, params, stage.train, order)
+    return _descend(stage, tx, model, stage.train, order, seed)
+
+
+def start_after(stage: Workload, tx: optax.GradientTransformation) -> Callable[[int], Model]:
+    """An `init` whose models have been through `stage`."""
+    # Another seed, or the run would begin with the batches that the model began with.
+    return functools.cache(lambda seed: pretrained(stage, stage.init(seed), tx, seed + 1000))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _descend(stage: Workload, rate: float, params: Any, train: Batch, order: jax.Array) -> Any:
-    def step(params: Any, indices: jax.Array) -> tuple[Any, None]:
-        batch = tuple(array[indices] for array in train)
-        grads, _ = jax.grad(stage.loss, has_aux=True)(params, None, batch, None)
-        return optax.tree.add_scale(params, -rate, grads), None
+def _descend(stage: Workload, tx: Any, model: Model, train: Batch, order: Any, seed: int) -> Model:
+    def step(index: jax.Array, carry: Any) -> Any:
+        (params, statistics), state = carry
+        batch = tuple(array[order[index]] for array in train)
+        key = jax.random.fold_in(jax.random.key(seed), index)
+        grads, statistics = jax.grad(stage.loss, has_aux=True)(params, statistics, batch, key)
+        updates, state = tx.update(grads, state, params)
+        return (optax.apply_updates(params, updates), statistics), state
 
-    return jax.lax.scan(step, params, order)[0]
+    return jax.lax.fori_loop(0, stage.steps, step, (model, tx.init(model[0])))[0]

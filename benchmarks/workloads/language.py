@@ -1,24 +1,16 @@
 """Character-level language models, scored in bits per character."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen as nn
 
 from benchmarks.data import text
-from benchmarks.workloads.base import (
-    Model,
-    Setup,
-    Workload,
-    classifier,
-    evaluated,
-    pretrained,
-    sample,
-)
+from benchmarks.workloads.base import Setup, Workload, classifier, evaluated, sample, start_after
 
 
 class Transformer(nn.Module):
@@ -100,11 +92,5 @@ def n_grams(setup: Setup) -> Workload:
 def continued(setup: Setup) -> Workload:
     """More training for a model that has had much of it already, on the same text."""
     trained = dataclasses.replace(gru(setup), steps=setup.pick(20, 12_000, 40_000))
-
-    @functools.cache
-    def init(seed: int) -> Model:
-        # Another seed, or the run would begin with the batches that the model began with.
-        return pretrained(trained, trained.init(seed)[0], 1.0, seed + 1000), None
-
-    steps = setup.pick(80, 1000, 10_000)
+    init, steps = start_after(trained, optax.sgd(1.0)), setup.pick(80, 1000, 10_000)
     return dataclasses.replace(trained, init=init, optimizer="adamw", steps=steps)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen as nn
 
 from benchmarks import decoding
@@ -29,7 +30,7 @@ TOPOLOGIES = {
     "swb300": ((2048,) * 5 + (256,), 5, 250),
 }
 PASSES = 20
-PRETRAINING_RATE = 1.0
+_PRETRAINING = optax.sgd(1.0)
 
 
 def spliced_splits(
@@ -91,7 +92,7 @@ def _pretrained(growing: list[Workload], seed: int) -> Model:
     params: dict[str, Any] = {}
     for stage in growing:
         params.pop("output", None)
-        params = pretrained(stage, {**stage.init(seed)[0], **params}, PRETRAINING_RATE, seed)
+        params, _ = pretrained(stage, ({**stage.init(seed)[0], **params}, None), _PRETRAINING, seed)
     return params, None
 
 

@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 from flax import linen as nn
 
 from benchmarks.data import images
@@ -94,11 +95,11 @@ def fine_tuning(setup: Setup) -> Workload:
     module = MLP((*setup.pick((16,), (128, 128), (512, 512)), 10))
     splits = fashion(setup, shrink=True)
     task = functools.partial(classifier, module, optimizer="adamw", batch_size=128, watched=768)
-    source = task(splits, steps=setup.pick(80, 4000, 40_000))
+    source, tx = task(splits, steps=setup.pick(80, 4000, 40_000)), optax.sgd(0.1)
 
     @functools.cache
     def init(seed: int) -> Model:
-        return pretrained(source, source.init(seed)[0], 0.1, seed), None
+        return pretrained(source, source.init(seed), tx, seed)
 
     shifted = [(np.roll(x, 1, axis=2), y) for x, y in splits]
     return dataclasses.replace(task(shifted, steps=setup.pick(80, 600, 4000)), init=init)

@@ -84,7 +84,7 @@ def auto(
       total_steps: How many times `update` will be called; later calls move nothing. Without it,
         the run anneals when progress stalls, and `done` says when to stop.
       pretrained: Whether the weights that move were trained before, or adapt such weights, and so
-        need a far lower rate. By default it is read from the weights.
+        need a lower rate. By default it is read from the weights.
       **options: `heldout_fn` and the others of `nmlr.control`, except `every` and `warmup`.
 
     Example:
@@ -246,7 +246,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             exempt = state.searching | climb_under_way(values, run) | traits.pretrained
             floor = jnp.where(exempt, 0, more * by_matrix)
             spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
-        spread = Spread(*(jnp.maximum(s if design.heed_spread else 0, 1e-9) for s in spread))
+        spread = (spread if design.heed_spread else optax.tree.zeros_like(spread)).at_least(1e-9)
         arguments = state, value, best, scale, step, spread, mark
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
