@@ -10,14 +10,19 @@ from nmlr import _reductions, _trees
 from nmlr._spread import MATRIX, Motion
 
 # On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
-FACTOR = 8.0
+_FACTOR = 8.0
 # Below this many elements, a model knows little that the run cannot teach it again.
-SMALL_FACTOR, LARGE = 4.0, 500_000
+_SMALL_FACTOR, _LARGE = 4.0, 500_000
 WARM_FACTOR = 1.5  # For weights that were trained too briefly to have heavy tails.
 _VOTER = 1024  # Fewer elements say too little about a matrix's tails.
 LEAST_SIZE = 0.25  # Of the usual size. A smaller matrix may be an adapter that grows from zero.
 _ENDS = 4  # Matrices at either end of the tree whose rows are read. All would slow compilation.
 _DEVIATIONS, _FEWEST_ROWS = 6, 8  # With fewer rows, so many deviations come by chance too often.
+
+
+def factor(motion: Motion, told: bool | None) -> jax.Array:
+    """On the spread of weights that have heavy tails, or that the user has `told` of."""
+    return jnp.where(bool(told) | (motion.elements.sum() >= _LARGE), _FACTOR, _SMALL_FACTOR)
 
 
 def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
@@ -35,18 +40,21 @@ def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
     return heavy & (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
 
 
-def has_uneven_matrices(params: Any) -> jax.Array:
+def looks_warm(params: Any, motion: Motion, gains: jax.Array) -> jax.Array:
     """Whether two matrices or more have rows or columns that differ in size beyond chance.
 
-    A few hundred steps do that, most of all to a network's first and last layers.
+    A few hundred steps do that, most of all to a network's first and last layers. So do some
+    initialisers, but those nearly always leave a leaf of zeros or of unit `gains`.
     """
+    untouched = gains | (motion.counts == 0) & (motion.elements > 1)
     matrices = [
         leaf
         for leaf in jax.tree.leaves(jax.lax.stop_gradient(params))
         if _trees.is_inexact(leaf) and leaf.ndim > 1 and leaf.size >= MATRIX
     ]
     del matrices[_ENDS:-_ENDS]
-    return jnp.count_nonzero(jnp.array([_is_uneven(matrix) for matrix in matrices], bool)) >= 2
+    uneven = jnp.array([_is_uneven(matrix) for matrix in matrices], bool)
+    return (jnp.count_nonzero(uneven) >= 2) & ~untouched.any()
 
 
 @jax.jit
@@ -54,7 +62,7 @@ def _is_uneven(matrix: jax.Array) -> jax.Array:
     squares, last = abs(_trees.widened(matrix)) ** 2, matrix.ndim - 1
     rows, fourths = _reductions.sums([squares, squares**2], [last])
     even = rows.sum() ** 2 / matrix.size
-    # Summed over the squares. A matrix of signs has none, and would be uneven by rounding.
+    # The squares' own, summed. A matrix of signs has none, and would be uneven by rounding.
     variance = jnp.maximum(fourths.sum() - even, even / 2)
 
     def beyond_chance(sums: jax.Array) -> jax.Array:
@@ -64,6 +72,6 @@ def _is_uneven(matrix: jax.Array) -> jax.Array:
         ratio = 1 + _DEVIATIONS * math.sqrt(2 / (sums.size - 1))
         return sums.var(ddof=1) > ratio * variance / sums.size
 
-    # To sum the columns stores the squares.
+    # A plain sum stores the squares, and a fused one would gather the columns of a sharded leaf.
     columns = _reductions.is_small(matrix) and beyond_chance(squares.sum(range(last)))
     return beyond_chance(rows) | columns

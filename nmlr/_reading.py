@@ -46,25 +46,18 @@ def read(
     trained = _pretraining.trained_matrices(motion, voters)
     # In a pooled spread, one table of large weights would hide the ruin of all the others.
     typical = motion.typical(trained, _pretraining.LEAST_SIZE)
-    told = corrections.pretrained
-    large = bool(told) | (motion.elements.sum() >= _pretraining.LARGE)
-    stricter = jnp.where(large, _pretraining.FACTOR, _pretraining.SMALL_FACTOR)
-
-    # Some initialisers draw uneven matrices, but nearly all leave a leaf of zeros or ones.
-    untouched = gains | (motion.counts == 0) & (motion.elements > 1)
-    warm = _pretraining.has_uneven_matrices(mean) & ~untouched.any()
-    by_matrix = motion.by_matrix(corrections)
+    told, by_matrix = corrections.pretrained, motion.by_matrix(corrections)
     return Reading(
         spread=spread,
         if_normalised=normalised.times(factor),
-        if_pretrained=spread.at_least(typical).times(stricter),
+        if_pretrained=spread.at_least(typical).times(_pretraining.factor(motion, told)),
         if_warm=spread.at_least(by_matrix).times(_pretraining.WARM_FACTOR),
         by_matrix=by_matrix,
         has_unit_gains=gains.any() & corrections.heed_normalisation,
         has_attention=jnp.array(_kinds.names_attention(params)),
         looks_adapted=adapted & (told is not False),
         looks_trained=trained.any() if told is None else jnp.array(told),
-        looks_warm=warm & (told is None),
+        looks_warm=_pretraining.looks_warm(mean, motion, gains) & (told is None),
     )
 
 

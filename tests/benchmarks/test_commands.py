@@ -126,6 +126,15 @@ def test_a_prompt_hides_the_labels_that_it_asks_for(name):
     assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
 
 
+def test_a_resumed_workload_starts_from_trained_params_and_statistics(corpus):
+    setup = workloads.Setup("quick", corpus)
+    plain, resumed = (workloads.build(name, setup) for name in ("time-delay", "resumed-time-delay"))
+    (fresh, _), (trained, statistics) = plain.init(0), resumed.init(0)
+    batch, key = sample(plain.train, 64), jax.random.key(0)
+    loss = jax.jit(lambda params: plain.loss(params, statistics, batch, key)[0])
+    assert loss(trained) < 0.9 * loss(fresh) and statistics["BatchNorm_0"]["mean"].any()
+
+
 def test_a_multiplier_changes_the_params_and_not_the_model(corpus):
     setup = workloads.Setup("quick", corpus)
     plain, scaled = (workloads.build(name, setup) for name in ("fashion-mlp", "multiplier"))

@@ -1,7 +1,9 @@
 """`auto` tells weights that were trained briefly, and takes no rise of their loss for a hump."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,6 +54,28 @@ def test_independent_elements_do_not_look_warm(draw, seed, log_size):
 @given(st.integers(0, 10**6), st.floats(-5, 1), st.sampled_from([0, -1]))
 def test_uneven_rows_or_columns_look_warm(seed, log_size, axis):
     assert looks_warm([matrix * np.float32(10**log_size) for matrix in warm(seed, axis)])
+
+
+@jax.jit
+def after_steps(steps, seed):
+    """A small network on a regression in which few inputs matter."""
+    first, second, data = jax.random.split(jax.random.key(seed), 3)
+    draw, x = jax.nn.initializers.lecun_normal(), jax.random.normal(data, (256, 16))
+    params, tx = [draw(first, (16, 32)), draw(second, (32, 16))], optax.adam(0.01)
+
+    def loss(params):
+        return jnp.mean((jax.nn.relu(x @ params[0]) @ params[1] - x[:, :1] * x[:, 1:2]) ** 2)
+
+    def step(_, carry):
+        updates, state = tx.update(jax.grad(loss)(carry[0]), carry[1])
+        return optax.apply_updates(carry[0], updates), state
+
+    return jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0]
+
+
+@given(st.integers(0, 10**6))
+def test_a_few_hundred_steps_make_a_network_look_warm(seed):
+    assert looks_warm(after_steps(300, seed)) and not looks_warm(after_steps(0, seed))
 
 
 def test_one_uneven_table_is_not_enough():
