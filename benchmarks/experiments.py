@@ -28,7 +28,7 @@ UNSEEN = (
     *("permutations", "product", "sum-accuracy"),
     *("sine-volume", "speech-multiplier", "torch-gru"),
     *("lion-gru", "lion-diffusion", "momentum-0.98"),
-    *("resumed-mixer", "resumed-towers", "resumed-tanh", "resumed-pairs", "upside-down"),
+    *("resumed-mixer", "resumed-tanh", "resumed-pairs", "resumed-lstm", "grainy"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")

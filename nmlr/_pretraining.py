@@ -10,19 +10,14 @@ from nmlr import _reductions, _trees
 from nmlr._spread import MATRIX, Motion
 
 # On the spread: what pretrained weights know is lost at a far smaller one than suits fresh weights.
-_FACTOR = 8.0
+FACTOR = 8.0
 # Below this many elements, a model knows little that the run cannot teach it again.
-_SMALL_FACTOR, _LARGE = 4.0, 500_000
-WARM_FACTOR = 1.5  # For weights that were trained too briefly to have heavy tails.
+LARGE = 500_000
+WARM_FACTOR = 1.5  # For such a model, and for one that was trained too briefly to have heavy tails.
 _VOTER = 1024  # Fewer elements say too little about a matrix's tails.
 LEAST_SIZE = 0.25  # Of the usual size. A smaller matrix may be an adapter that grows from zero.
 _ENDS = 4  # Matrices at either end of the tree whose rows are read. All would slow compilation.
 _DEVIATIONS, _FEWEST_ROWS = 6, 8  # With fewer rows, so many deviations come by chance too often.
-
-
-def factor(motion: Motion, told: bool | None) -> jax.Array:
-    """On the spread of weights that have heavy tails, or that the user has `told` of."""
-    return jnp.where(bool(told) | (motion.elements.sum() >= _LARGE), _FACTOR, _SMALL_FACTOR)
 
 
 def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:

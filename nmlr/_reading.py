@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     has_attention: jax.Array
     looks_adapted: jax.Array
     looks_trained: jax.Array
-    looks_warm: jax.Array  # Trained, if only briefly.
+    looks_warm: jax.Array  # Trained, but small or only briefly.
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -46,18 +46,21 @@ def read(
     trained = _pretraining.trained_matrices(motion, voters)
     # In a pooled spread, one table of large weights would hide the ruin of all the others.
     typical = motion.typical(trained, _pretraining.LEAST_SIZE)
+    warm = _pretraining.looks_warm(mean, motion, gains)
+    # A new head bars `warm`, so under one even a small model's tails count.
+    warm &= ~trained.any() | (motion.elements.sum() < _pretraining.LARGE)
     told, by_matrix = corrections.pretrained, motion.by_matrix(corrections)
     return Reading(
         spread=spread,
         if_normalised=normalised.times(factor),
-        if_pretrained=spread.at_least(typical).times(_pretraining.factor(motion, told)),
+        if_pretrained=spread.at_least(typical).times(_pretraining.FACTOR),
         if_warm=spread.at_least(by_matrix).times(_pretraining.WARM_FACTOR),
         by_matrix=by_matrix,
         has_unit_gains=gains.any() & corrections.heed_normalisation,
         has_attention=jnp.array(_kinds.names_attention(params)),
         looks_adapted=adapted & (told is not False),
         looks_trained=trained.any() if told is None else jnp.array(told),
-        looks_warm=_pretraining.looks_warm(mean, motion, gains) & (told is None),
+        looks_warm=warm & (told is None),
     )
 
 
@@ -70,8 +73,8 @@ def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
     votes = reading.has_unit_gains, reading.looks_adapted, reading.looks_trained, reading.looks_warm
     gains, adapted, trained, warm = (vote > 0.5 for vote in votes)
     found = flagged(ledger.flags, TRANSFORMER, gains & (reading.has_attention > 0.5))
-    found = flagged(found, WARM, warm & ~trained)
-    for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (PRETRAINED, trained):
+    found = flagged(found, PRETRAINED, trained & ~warm)
+    for flag, value in (NORMALISED, gains), (ADAPTED, adapted), (WARM, warm):
         found = flagged(found, flag, value)
     ledger = ledger._replace(flags=jnp.where(ledger.num_checks == 0, found, ledger.flags))
     spread = select(has(ledger, NORMALISED), reading.if_normalised, reading.spread)

@@ -169,11 +169,13 @@ WARM_STARTS = {
     "shifted": Entry(warm_starts.shifted, -2.5),
     "few-shifted": Entry(warm_starts.few_shifted, -3),
     "new-head": Entry(warm_starts.new_head, -3),
-    "resumed-mixer": _resumed("mixer", -2, 1e-2, 600, 1500),
+    "upside-down": Entry(warm_starts.upside_down, -2.5),
     "resumed-towers": _resumed("two-towers", -1, 0.05, 1500, 2500),
+    "resumed-mixer": _resumed("mixer", -2, 1e-2, 600, 1500),
     "resumed-tanh": _resumed("30000-steps", -2, 0.02, 6000, 10_000),
     "resumed-pairs": _resumed("torch-pairs", -2, 1e-2, 1000, 1500),
-    "upside-down": Entry(warm_starts.upside_down, -2.5),
+    "resumed-lstm": _resumed("lstm", -2.5, 2e-2, 1000, 300),
+    "grainy": Entry(warm_starts.grainy, -3),
 }
 WORKLOADS = {
     **MAIN,

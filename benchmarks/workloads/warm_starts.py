@@ -56,5 +56,14 @@ def new_head(setup: Setup) -> Workload:
     return dataclasses.replace(workload, init=init)
 
 
+def grainy(setup: Setup) -> Workload:
+    rng = np.random.default_rng(0)
+
+    def with_grain(images: np.ndarray) -> np.ndarray:
+        return images + 0.2 * rng.standard_normal(images.shape, np.float32)
+
+    return _adapting(setup, with_grain, 600, 5000)
+
+
 def upside_down(setup: Setup) -> Workload:
     return _adapting(setup, lambda images: images[:, ::-1], 800, 10_000)

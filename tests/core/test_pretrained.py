@@ -71,7 +71,7 @@ def strict_spread(sizes, gaps):
     unit = [x / jnp.sqrt(jnp.mean(x**2)) for x in matrices((laplace,) * 4)]
     means = [size * x for size, x in zip(sizes, unit, strict=True)]
     params = [x + gap * jnp.sign(x.T) for gap, x in zip(gaps, means, strict=True)]
-    return read(means, params, Corrections(pretrained=True)).if_pretrained.relative / 8
+    return read(means, params, Corrections()).if_pretrained.relative / 8
 
 
 @given(st.floats(1, 15))
@@ -104,17 +104,10 @@ TRAINED, UNTRAINED = (laplace, laplace, jax.random.normal), (jax.random.normal,)
 
 @pytest.mark.parametrize(
     ("draws", "pretrained", "share"),
-    [(TRAINED, None, 1 / 4), (UNTRAINED, None, 1), (TRAINED, False, 1), (UNTRAINED, True, 1 / 8)],
+    [(TRAINED, None, 1 / 8), (UNTRAINED, None, 1), (TRAINED, False, 1), (UNTRAINED, True, 1 / 8)],
 )
-def test_pretrained_weights_stray_less_far(draws, pretrained, share):
+def test_pretrained_weights_stray_an_eighth_as_far(draws, pretrained, share):
     assert settled(matrices(draws), pretrained=pretrained)[0] == pytest.approx(share, 0.1)
-
-
-@pytest.mark.parametrize(("frozen", "factor"), [(490_000, 4), (500_000, 8)])
-def test_a_large_model_is_held_twice_as_tightly_whichever_part_of_it_moves(frozen, factor):
-    rest, means = [np.full(frozen, 0.5, "float32")], matrices((laplace,) * 2)
-    reading = read(means + rest, [x + 0.01 * jnp.sign(x.T) for x in means] + rest, Corrections())
-    assert reading.if_pretrained.relative == pytest.approx(factor * 0.01 / 2**0.5, 0.05)
 
 
 @pytest.mark.parametrize("draws", [TRAINED, UNTRAINED])
@@ -125,7 +118,7 @@ def test_info_tells_what_the_first_check_found(draws):
 
 
 def test_weights_that_are_loaded_after_init_count():
-    assert settled(matrices(TRAINED), matrices(UNTRAINED))[0] == pytest.approx(1 / 4, 0.1)
+    assert settled(matrices(TRAINED), matrices(UNTRAINED))[0] == pytest.approx(1 / 8, 0.1)
 
 
 def test_a_fresh_head_on_a_frozen_backbone_gets_the_full_rate():

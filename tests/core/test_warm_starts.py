@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from nmlr._reading import read
+from nmlr._judge import open_ledger
+from nmlr._reading import applicable, read
 from nmlr._spread import Corrections
+from nmlr._state import PRETRAINED, WARM
 from tests.support import wander
 
 DRAWS = {
@@ -85,6 +87,17 @@ def test_one_uneven_table_is_not_enough():
 @pytest.mark.parametrize(("bias", "found"), [(0, False), (1, False), (0.01, True)])
 def test_a_leaf_of_zeros_or_ones_shows_a_fresh_model(bias, found):
     assert looks_warm([*warm(), np.full(8, bias, "float32")]) == found
+
+
+@pytest.mark.parametrize(
+    ("rest", "flag"),
+    [(np.full(490_000, 0.5), WARM), (np.full(500_000, 0.5), PRETRAINED), (np.zeros(8), PRETRAINED)],
+    ids=["small", "large", "new head"],
+)
+def test_heavy_tails_hold_a_model_tightly_if_it_is_large_or_has_a_new_head(rest, flag):
+    params = [uneven(fresh(0, DRAWS["heavy"])[0])] * 2 + [rest.astype("float32")]
+    ledger, _ = applicable(read(params, params, Corrections()), open_ledger(1.0))
+    assert ledger.flags == flag
 
 
 def test_pretrained_false_overrules_uneven_matrices():
