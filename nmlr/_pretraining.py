@@ -1,6 +1,7 @@
 """Tells weights that were trained before: by their tails if for long, else by their rows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -54,19 +55,20 @@ def looks_warm(params: Any, motion: Motion, gains: jax.Array) -> jax.Array:
 
 @jax.jit
 def _is_uneven(matrix: jax.Array) -> jax.Array:
-    squares, last = abs(_trees.widened(matrix)) ** 2, matrix.ndim - 1
-    rows, fourths = _reductions.sums([squares, squares**2], [last])
-    even = rows.sum() ** 2 / matrix.size
-    # The squares' own, summed. A matrix of signs has none, and would be uneven by rounding.
-    variance = jnp.maximum(fourths.sum() - even, even / 2)
+    last = matrix.ndim - 1
+    # To sum the columns of a sharded leaf gathers a row from each device.
+    columns = _reductions.is_small(matrix) and _sizes_vary(matrix, range(last))
+    return _sizes_vary(matrix, [last]) | columns
 
-    def beyond_chance(sums: jax.Array) -> jax.Array:
-        if sums.size < _FEWEST_ROWS:
-            return jnp.array(False)
-        # For independent elements, this ratio is a chi-square over its degrees of freedom.
-        ratio = 1 + _DEVIATIONS * math.sqrt(2 / (sums.size - 1))
-        return sums.var(ddof=1) > ratio * variance / sums.size
 
-    # A plain sum stores the squares, and a fused one would gather the columns of a sharded leaf.
-    columns = _reductions.is_small(matrix) and beyond_chance(squares.sum(range(last)))
-    return beyond_chance(rows) | columns
+def _sizes_vary(matrix: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Whether the sums of the squares over `axes` vary more than independent elements make them."""
+    squares = abs(_trees.widened(matrix)) ** 2
+    sizes, fourths = _reductions.sums([squares, squares**2], axes)
+    if sizes.size < _FEWEST_ROWS:
+        return jnp.array(False)
+    even = sizes.mean() ** 2 * (sizes.size / matrix.size)
+    # Without the floor, a matrix of signs would be uneven by rounding.
+    by_chance = jnp.maximum(fourths.mean() - even, even / 2)
+    # By chance, the ratio of the variances is a chi-square over its degrees of freedom.
+    return sizes.var(ddof=1) > (1 + _DEVIATIONS * math.sqrt(2 / (sizes.size - 1))) * by_chance
