@@ -10,7 +10,7 @@ import optax
 from nmlr import _kinds, _pretraining
 from nmlr._spread import Corrections, Motion, Spread
 from nmlr._state import ADAPTED, NORMALISED, PRETRAINED, TRANSFORMER, WARM, Ledger, flagged, has
-from nmlr._trees import select
+from nmlr._trees import computed_once, select
 
 
 class Reading(NamedTuple):
@@ -81,4 +81,4 @@ def applicable(reading: Reading, ledger: Ledger) -> tuple[Ledger, Spread]:
     spread = select(has(ledger, WARM), reading.if_warm, spread)
     spread = select(has(ledger, PRETRAINED) & trained, reading.if_pretrained, spread)
     if_adapted = reading.spread.times(_kinds.ADAPTER_FACTOR)
-    return ledger, select(has(ledger, ADAPTED) & adapted, if_adapted, spread)
+    return computed_once((ledger, select(has(ledger, ADAPTED) & adapted, if_adapted, spread)))

@@ -59,6 +59,14 @@ def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def computed_once[T](tree: T) -> T:
+    """XLA would copy the code for these scalars into the kernel of each one that follows from them.
+
+    Leaf by leaf, since one barrier would make them all vary over the same mapped axes.
+    """
+    return jax.tree.map(jax.lax.optimization_barrier, tree)
+
+
 def shapes(tree: Any) -> list[tuple[int, ...]]:
     return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 

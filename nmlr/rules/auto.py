@@ -247,7 +247,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             floor = jnp.where(exempt, 0, more * by_matrix)
             spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
         spread = (spread if design.heed_spread else optax.tree.zeros_like(spread)).at_least(1e-9)
-        arguments = state, value, best, scale, step, spread, mark
+        arguments = state, value, best, scale, step, *_trees.computed_once((spread, mark))
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
         )
