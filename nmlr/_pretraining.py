@@ -67,10 +67,9 @@ def _sizes_vary(matrix: jax.Array, axes: Sequence[int]) -> jax.Array:
     sizes, fourths = _reductions.sums([squares, squares**2], axes)
     if sizes.size < _FEWEST_ROWS:
         return jnp.array(False)
-    size, fourth = _reductions.totals([sizes, fourths])
-    even = size**2 / matrix.size
+    even = sizes.sum() ** 2 / matrix.size
     # Without the floor, a matrix of signs would be uneven by rounding.
-    by_chance = jnp.maximum(fourth - even, even / 2)
+    by_chance = jnp.maximum(fourths.sum() - even, even / 2)
     freedom = sizes.size - 1  # Of the chi-square that independent elements would give.
     most = (freedom + _DEVIATIONS * math.sqrt(2 * freedom)) / sizes.size
-    return jnp.sum((sizes - size / sizes.size) ** 2) > most * by_chance
+    return jnp.sum((sizes - sizes.mean()) ** 2) > most * by_chance

@@ -25,6 +25,8 @@ def _auto(inner, every=None, **options):
     return nmlr.auto(inner, total_steps=STEPS, **options)
 
 
+# For the few programs that run for longer than they compile.
+optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
 STEPS = 200
 RULES = {
     "nonmonotone": nmlr.nonmonotone,
@@ -79,7 +81,7 @@ def train(tx, params=None, steps=STEPS, **keywords):
     return scan(stepper(tx, **keywords), params, tx.init(params), steps)
 
 
-@functools.partial(jax.jit, static_argnames="pretrained")
+@optimised(static_argnames="pretrained")
 def wander(params, seen_by_init=None, sizes=None, pretrained=None):
     """The info and the reading after a random walk, while the held-out value keeps falling."""
     tx = nmlr.auto(optax.sgd(1e-2), total_steps=2000, pretrained=pretrained)

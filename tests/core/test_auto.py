@@ -13,7 +13,7 @@ import nmlr
 from nmlr._spread import Spread
 from nmlr._state import Traits
 from nmlr.rules.auto import Design, _rule
-from tests.support import letters, loss, scan, start, stepper, train
+from tests.support import letters, loss, optimised, scan, start, stepper, train
 
 
 @jax.jit
@@ -333,7 +333,7 @@ def test_straying_while_the_gains_are_small(value, certain, decision):
     assert verdict((1000.0, 999.0, value), 0.1, 5000, 100_000, True, certain=certain)[0] == decision
 
 
-@jax.jit
+@optimised
 def weak_signal(rate, seed):
     """The share of the possible gain that a short logistic regression from zero misses."""
     truth = 0.1 * jnp.sin(jnp.arange(10.0))

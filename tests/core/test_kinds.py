@@ -16,7 +16,7 @@ from nmlr import _kinds
 from nmlr._reading import read
 from nmlr._spread import Corrections
 from nmlr._state import traits
-from tests.support import wander
+from tests.support import optimised, wander
 
 
 def drawn(*shape):
@@ -151,7 +151,7 @@ def test_small_weights_count_as_smaller_in_a_deep_network(moving, factor, least,
     assert spread == pytest.approx(factor * 0.005 / max(size, least), 1e-3)
 
 
-@jax.jit
+@optimised
 def sine_error(rate, seed):
     """A network with small weights and a factor of 30 in each sine fits a noisy wave."""
     first, *others, data = jax.random.split(jax.random.key(seed), 5)
