@@ -34,13 +34,15 @@ def compare(
         trainer = Trainer(workload, METHODS[method])
         with tqdm(total=trainer.steps * len(rates), desc=method, unit="step") as bar:
             for rate in rates:
-                record, infos = _watched_run(trainer, rate, bar)
+                if plot is not None and rate == rates[0]:
+                    record, infos = _watched_run(trainer, rate, bar)
+                    nmlr.plot(infos, rate=rate, axes=column)
+                    column[0].set_title(f"{method}, from rate {rate:g}")
+                else:
+                    record = trainer.run(rate, 0, progress=bar.update)
                 rows[rate][method] = record["test"]
                 if "phone_error" in record:
                     rows[rate][f"{method}\nphone error"] = record["phone_error"]
-                if rate == rates[0]:
-                    nmlr.plot(infos, rate=rate, axes=column)
-                    column[0].set_title(f"{method}, from rate {rate:g}")
     print(f"\nTest {unit} ({name}, one seed)")
     print(tabulate(rows.values(), "keys", floatfmt=("g", *[".2f"] * 2 * len(methods))))
     if plot is not None:
@@ -55,6 +57,5 @@ def _watched_run(
 
     def watch(state: Any) -> None:
         infos.append(jax.device_get(nmlr.info(state)))
-        bar.update()
 
-    return trainer.run(rate, 0, watch), infos
+    return trainer.run(rate, 0, watch, bar.update), infos

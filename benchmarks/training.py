@@ -100,7 +100,11 @@ class Trainer:
         return (_copy(model), self.init(model, rate)), inputs
 
     def run(
-        self, rate: float, seed: int, each_step: Callable[[Any], None] | None = None
+        self,
+        rate: float,
+        seed: int,
+        each_step: Callable[[Any], None] | None = None,
+        progress: Callable[[int], Any] = lambda steps: None,
     ) -> dict[str, Any]:
         """Trains, and scores the checkpoint with the best held-out loss out of `CHECKS`.
 
@@ -122,6 +126,7 @@ class Trainer:
             for span in itertools.pairwise(range(start, end + 1) if each_step else (start, end)):
                 carry, seconds = _timed(self.advance, carry, *inputs, *span)
                 training_seconds += seconds
+                progress(span[1] - span[0])
                 if each_step:
                     each_step(carry[1])
             model = self.candidate(*carry)
