@@ -175,8 +175,7 @@ def test_a_sweep_resumes_and_reports(tmp_path):
         run("report", tmp_path)
 
 
-def test_the_committed_tables_come_from_the_committed_records(tmp_path, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # It is slow.
+def test_the_committed_tables_come_from_the_committed_records(tmp_path):
     run("report", RESULTS / "standard", "--out", tmp_path)
     assert (tmp_path / "results.md").read_bytes() == (RESULTS / "results.md").read_bytes()
 
