@@ -142,7 +142,7 @@ ABLATIONS = {
     "auto-no-search": Design(search_until=0.0, pace=Pace(first_scale=1.0)),
     "auto-no-spread": Design(heed_spread=False),
     "auto-no-least-size": Design(corrections=Corrections(least_size=0.0)),
-    "auto-no-matrices": Design(heed_matrices=False),
+    "auto-no-matrices": Design(corrections=Corrections(heed_matrices=False)),
     "auto-no-sluggish": Design(corrections=Corrections(sluggish=0.0)),
     "auto-no-radial": Design(corrections=Corrections(straight=math.inf)),
     "auto-no-short-horizon": Design(straight_steps=0.0),
@@ -156,24 +156,31 @@ ABLATIONS = {
     "auto-no-early-push": Design(pace=Pace(prompt_warmup=800)),
     "auto-no-anneal": Design(pace=Pace(anneal_over=0.0)),
 }
+VARIANTS = {
+    "auto-no-fade": Design(),
+    **ABLATIONS,
+    "auto-pretrained": Design(corrections=Corrections(pretrained=True)),
+    "auto-no-pretrained": Design(corrections=Corrections(pretrained=False)),
+    "auto-no-normalised": Design(corrections=Corrections(heed_normalisation=False)),
+    "auto-no-warm-up": Design(transformer_start=1.0),
+    "auto-no-excuses": Design(excuse_setbacks=False),
+    "auto-no-climb": Design(climb_until=0.0),
+    "auto-no-slow": Design(
+        slow_straight_steps=Design.straight_steps, pace=Pace(slow_push=Pace().push)
+    ),
+}
+
+
+def _variant(design: Design) -> Method:
+    """No variant fades the push, so the one to compare the others with is `auto-no-fade`."""
+    unfading = dataclasses.replace(design, pace=design.pace._replace(fade_push=False))
+    return auto(functools.partial(designed, unfading))
+
+
 METHODS = {
     "auto": auto(nmlr.auto),
-    "auto-pretrained": auto(functools.partial(nmlr.auto, pretrained=True)),
-    "auto-no-pretrained": auto(functools.partial(nmlr.auto, pretrained=False)),
-    "auto-no-normalised": auto(
-        functools.partial(designed, Design(corrections=Corrections(heed_normalisation=False)))
-    ),
-    "auto-no-warm-up": auto(functools.partial(designed, Design(transformer_start=1.0))),
-    "auto-no-excuses": auto(functools.partial(designed, Design(excuse_setbacks=False))),
-    "auto-no-climb": auto(functools.partial(designed, Design(climb_until=0.0))),
-    "auto-no-slow": auto(
-        functools.partial(
-            designed,
-            Design(slow_straight_steps=Design.straight_steps, pace=Pace(slow_push=Pace().push)),
-        )
-    ),
     "auto-open-ended": auto(nmlr.auto, budgeted=False),
-    **{name: auto(functools.partial(designed, design)) for name, design in ABLATIONS.items()},
+    **{name: _variant(design) for name, design in VARIANTS.items()},
     "nonmonotone": controlled(nmlr.nonmonotone),
     "newbob-kaldi": controlled(nmlr.newbob, CHECKS // 2, variant="kaldi"),
     "newbob-speechbrain": controlled(nmlr.newbob, CHECKS // 2, variant="speechbrain"),

@@ -204,7 +204,7 @@ class Engine:
 
         def sample() -> tuple[Average, jax.Array]:
             # Worked out in the branch, or XLA would repeat the sums in each leaf's update.
-            weight, push = sampling.weights(state.num_updates, ledger)
+            weight, push = sampling.weights(state.num_updates, ledger, state.rule_state)
             average = with_sample(state.average, (params, state.live_model_state), weight)
             return average, push.astype(no_push.dtype)
 

@@ -24,11 +24,11 @@ class Sampling(NamedTuple):
       due: Whether this call's params join the average. Those of a check always do.
       weights: If they join: their least share of it, and the push, which is the multiple of their
         lead over it that is added to the updates. It is also given the ledger, for what is known
-        of the inner momentum.
+        of the inner momentum, and the rule's state.
     """
 
     due: Callable[[jax.Array], jax.Array]
-    weights: Callable[[jax.Array, Ledger], tuple[jax.Array, jax.Array]]
+    weights: Callable[[jax.Array, Ledger, Any], tuple[jax.Array, jax.Array]]
 
 
 class Pacing(NamedTuple):

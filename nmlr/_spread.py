@@ -23,6 +23,7 @@ class Corrections(NamedTuple):
     straight: float = 0.9  # The cosine of the motion with the params at which no spread is left.
     pretrained: bool | None = None  # None: if the weights look it.
     heed_normalisation: bool = True
+    heed_matrices: bool = True
 
 
 class Spread(NamedTuple):
@@ -89,7 +90,7 @@ class Motion:
         network, or that stand beside large ones.
         """
         matrices = self.is_matrix & (self.counts >= MATRIX) & (self.gaps > 0)
-        return self.typical(matrices) * self._wandering(corrections)
+        return self.typical(matrices & corrections.heed_matrices) * self._wandering(corrections)
 
     def _wandering(self, corrections: Corrections) -> jax.Array:
         """Discounts motion from or to the origin: params that grow or shrink have no set size."""

@@ -29,6 +29,9 @@ _LARGEST_SCALE = 2.0**24
 _LEAP, _STRIDE = 16.0, 4.0  # The search's largest factors: while the value is idle, and after.
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
 _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
+# With one, progress falters if a check gains less than this share of the last two's mean gain.
+_FALTERING = 0.4
+_BRISK = 0.2  # A fall over the window, as a share of the value, that outweighs any noise.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,6 @@ class Design:
     track_until: float = 0.5
     track_spread: float = 0.058
     heed_spread: bool = True
-    heed_matrices: bool = True
     corrections: Corrections = dataclasses.field(default_factory=Corrections)
     straight_steps: float = 4.0  # About how long momentum keeps the params on a straight line.
     slow_straight_steps: float = 20.0  # The same for much momentum.
@@ -61,7 +63,7 @@ class AutoState(NamedTuple):
     searching: jax.Array
     failed_once: jax.Array
     misses_in_a_row: jax.Array
-    stalled: jax.Array
+    stalled: jax.Array  # With a budget, it fades the push. Without, it ends the rate's rise.
 
 
 def auto(
@@ -191,9 +193,16 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         stranded = missed & (misses % _HISTORY == 0) & before(1, step)
         limit = jnp.where(stranded, mark, jnp.maximum(mark, worst(state.window)))
         failed = exceeds(value, limit)
-        stalled = state.stalled | (misses >= _STALL) if total_steps is None else state.stalled
+        if total_steps is None:
+            stalled = capped = state.stalled | (misses >= _STALL)
+        else:
+            # Until the search must be over, gains shrink fast at any noise.
+            faltered = _falters(state.window, value) & ~before(design.search_until, step)
+            slow = ~differs(worst(state.window), jnp.minimum(best, value), _BRISK)
+            # To cross a hump takes the full push.
+            stalled, capped = (state.stalled | faltered) & slow & (mark <= best), jnp.array(False)
         steering = before(design.track_until, step)
-        most = jnp.where(stalled, 1, jnp.where(state.failed_once, 1.5, 2))
+        most = jnp.where(capped, 1, jnp.where(state.failed_once, 1.5, 2))
         strayed = spread.relative
         if design.excuse_breakouts:
             strayed *= _breakout_discount(state.baseline, best, value)
@@ -240,12 +249,11 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             has_statistics=has_statistics,
         )
         mark = to_beat(values, spread.undiscounted, run) if design.excuse_setbacks else best
-        if design.heed_matrices:
-            # In the search small matrices may still be growing, and a hump takes the full rate.
-            # The spread of trained weights heeds each matrix already.
-            exempt = state.searching | climb_under_way(values, run) | traits.pretrained
-            floor = jnp.where(exempt, 0, more * by_matrix)
-            spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
+        # In the search small matrices may still be growing, and a hump takes the full rate.
+        # The spread of trained weights heeds each matrix already.
+        exempt = state.searching | climb_under_way(values, run) | traits.pretrained
+        floor = jnp.where(exempt, 0, more * by_matrix)
+        spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
         spread = (spread if design.heed_spread else optax.tree.zeros_like(spread)).at_least(1e-9)
         arguments = state, value, best, scale, step, *_trees.computed_once((spread, mark))
         state, decision, scale, done = _trees.select(
@@ -259,6 +267,12 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
 
     extras = "step", "spread", "by_matrix", "traits"
     return Rule(init, decide, lambda state: worst(state.window), extras)
+
+
+def _falters(window: Window, value: jax.Array) -> jax.Array:
+    """Noise in the average makes its gains uneven; those of a run that lacks steps are steady."""
+    mean_gain = (worst(window) - latest(window)) / (_HISTORY - 1)
+    return latest(window) - value < _FALTERING * mean_gain
 
 
 def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:

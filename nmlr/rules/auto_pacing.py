@@ -1,4 +1,4 @@
-"""What `auto` does by the step count alone: when it checks, averages, damps, pushes, anneals."""
+"""What `auto` does by the step count: when it checks, averages, damps, pushes and anneals."""
 
 import math
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ class Pace(NamedTuple):
     prompt_warmup: int = 50  # The push's shortest, in steps, if the inner has no momentum.
     limit: float = 0.03
     anneal_over: float = 0.5  # A share of the budget.
+    fade_push: bool = True
 
 
 def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
@@ -57,7 +58,7 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
     def stride(step: jax.Array) -> jax.Array:
         return _power_of_two_below(horizon(total_steps, step) / 4)
 
-    def weights(step: jax.Array, ledger: Ledger) -> tuple[jax.Array, jax.Array]:
+    def weights(step: jax.Array, ledger: Ledger, rule_state: Any) -> tuple[jax.Array, jax.Array]:
         weight = stride(step).astype(float) / horizon(total_steps, step)
         half = _HANDOVER if total_steps is None else total_steps / 2
         prompt = has(ledger, INNER_PROMPT)
@@ -66,6 +67,9 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         # The lead is taken after the sample, which has closed a share `weight` of it.
         push = jnp.where(traits(ledger).slow_momentum, pace.slow_push, pace.push)
         multiple = push * warmed * weight / (1 - weight)
+        if annealing and pace.fade_push:
+            # It carries the noise of earlier steps on, which a falling rate could not take back.
+            multiple = jnp.where(rule_state.stalled, multiple * annealing(step), multiple)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
         return weight, multiple
@@ -79,10 +83,10 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         left = (total_steps - (step - 1)).astype(jnp.float32)
         return jnp.clip(left / (pace.anneal_over * total_steps), 0, 1)
 
+    annealing = envelope if total_steps and pace.anneal_over else None
     sampling = Sampling(lambda step: step & (stride(step) - 1) == 0, weights)
     cautious = not last_link and (total_steps or math.inf) <= pace.caution_within
     tempering = Tempering(uphill if cautious else None, pace.limit, _LEAK)
-    annealing = envelope if total_steps and pace.anneal_over else None
     return Pacing(due, sampling, tempering, annealing, pace.first_scale, not last_link)
 
 
