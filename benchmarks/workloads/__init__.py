@@ -20,7 +20,7 @@ from benchmarks.workloads import (
     vision,
     warm_starts,
 )
-from benchmarks.workloads.base import Setup, Workload
+from benchmarks.workloads.base import Setup, Workload, evaluated
 
 
 class Entry(NamedTuple):
@@ -154,9 +154,32 @@ SLOW_MOMENTUM = {
 }
 
 
+def _noisy(name: str, centre: float, **changes: Any) -> Entry:
+    """A workload with small batches for a short time, scored by its loss."""
+
+    def build(setup: Setup) -> Workload:
+        workload = (MAIN | SCALES)[name].build(setup)
+        return dataclasses.replace(workload, error=evaluated(workload.loss), **changes)
+
+    return Entry(build, centre, "nats")
+
+
+NOISY = {
+    "noisy-adam": _noisy("phones-relu", -2, batch_size=64, steps=1500),
+    "noisy-momentum": _noisy("phones-relu", -1, batch_size=64, steps=1500, optimizer="momentum"),
+    "noisy-tanh": _noisy("30000-steps", -2, batch_size=16, steps=4000, optimizer="adam"),
+    "noisy-images": _noisy("fashion-mlp", -2.5, batch_size=16, steps=2500, optimizer="adamw"),
+    "noisy-pairs": _noisy("torch-pairs", -2, batch_size=4, steps=2500),
+    "noisy-delay": _noisy("time-delay", -1.5, batch_size=24, steps=2000, optimizer="momentum"),
+}
+
+
 def _resumed(name: str, centre: float, rate: float, before: int, steps: int) -> Entry:
     entry = (MAIN | SCALES)[name]
-    build = functools.partial(warm_starts.resumed, entry.build, rate, before, steps)
+
+    def build(setup: Setup) -> Workload:
+        return warm_starts.resumed(entry.build(setup), rate, before, steps, setup)
+
     return Entry(build, centre, entry.unit)
 
 
@@ -187,6 +210,7 @@ WORKLOADS = {
     **SCALES,
     **SLOW_MOMENTUM,
     **WARM_STARTS,
+    **NOISY,
     **SHORT,
     **STUDY,
     "digits": Entry(vision.digits, 0),

@@ -10,11 +10,8 @@ from benchmarks.workloads import vision
 from benchmarks.workloads.base import Model, Setup, Workload, start_after
 
 
-def resumed(
-    build: Callable[[Setup], Workload], rate: float, before: int, steps: int, setup: Setup
-) -> Workload:
-    """A workload for `steps` more, after a cosine schedule of `before` that peaks at `rate`."""
-    workload = build(setup)
+def resumed(workload: Workload, rate: float, before: int, steps: int, setup: Setup) -> Workload:
+    """`workload` for `steps` more, after a cosine schedule of `before` that peaks at `rate`."""
     stage = dataclasses.replace(workload, steps=setup.pick(20, before, 10 * before))
     tx = OPTIMIZERS[stage.optimizer](lambda step: rate * warmup_cosine(step, stage.steps))
     steps = setup.pick(80, steps, 10 * steps)
@@ -22,13 +19,16 @@ def resumed(
 
 
 def _adapting(
-    setup: Setup, change: Callable[[np.ndarray], np.ndarray], steps: int, examples: int | None
+    source: Workload,
+    change: Callable[[np.ndarray], np.ndarray],
+    steps: int,
+    examples: int | None,
+    setup: Setup,
 ) -> Workload:
     """A well-trained classifier meets changed images, and trains on this many."""
-    source = dataclasses.replace(vision.mlp(setup), optimizer="adam")
     train, heldout, test = ((change(x), y) for x, y in (source.train, source.heldout, source.test))
     return dataclasses.replace(
-        resumed(lambda _: source, 2e-3, 6000, steps, setup),
+        resumed(dataclasses.replace(source, optimizer="adam"), 2e-3, 6000, steps, setup),
         train=tuple(array[:examples] for array in train),
         heldout=heldout,
         test=test,
@@ -40,18 +40,19 @@ def _shift(images: np.ndarray) -> np.ndarray:
 
 
 def shifted(setup: Setup) -> Workload:
-    return _adapting(setup, _shift, 1000, None)
+    return _adapting(vision.mlp(setup), _shift, 1000, None, setup)
 
 
 def few_shifted(setup: Setup) -> Workload:
-    return _adapting(setup, _shift, 400, 1000)
+    return _adapting(vision.mlp(setup), _shift, 400, 1000, setup)
 
 
 def new_head(setup: Setup) -> Workload:
-    workload, fresh = _adapting(setup, lambda images: images, 400, 500), vision.mlp(setup).init
+    source = vision.mlp(setup)
+    workload = _adapting(source, lambda images: images, 400, 500, setup)
 
     def init(seed: int) -> Model:
-        return {**workload.init(seed)[0], "output": fresh(seed + 1000)[0]["output"]}, None
+        return {**workload.init(seed)[0], "output": source.init(seed + 1000)[0]["output"]}, None
 
     return dataclasses.replace(workload, init=init)
 
@@ -62,8 +63,8 @@ def grainy(setup: Setup) -> Workload:
     def with_grain(images: np.ndarray) -> np.ndarray:
         return images + 0.2 * rng.standard_normal(images.shape, np.float32)
 
-    return _adapting(setup, with_grain, 600, 5000)
+    return _adapting(vision.mlp(setup), with_grain, 600, 5000, setup)
 
 
 def upside_down(setup: Setup) -> Workload:
-    return _adapting(setup, lambda images: images[:, ::-1], 800, 10_000)
+    return _adapting(vision.mlp(setup), lambda images: images[:, ::-1], 800, 10_000, setup)
