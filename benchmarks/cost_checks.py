@@ -79,7 +79,7 @@ def one_check(model: str, rounds: int) -> list[dict[str, str]]:
 
     def advance(name: str) -> Any:
         carries[name] = steps[name](*carries[name])
-        return carries[name]
+        return carries[name][0]
 
     timers = {
         name: functools.partial(seconds_of, functools.partial(advance, name)) for name in steps
