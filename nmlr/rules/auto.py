@@ -184,6 +184,14 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
         return value > reference + _FLAT * jnp.abs(reference)
 
+    def shows_noise(state: AutoState, value: Any, best: Any, step: Any) -> jax.Array:
+        """Noise in the average makes its gains uneven; a run that lacks steps gains steadily."""
+        highest, previous = worst(state.window), latest(state.window)
+        falters = previous - value < _FALTERING * ((highest - previous) / (_HISTORY - 1))
+        # Early gains shrink fast at any noise.
+        faltered = state.stalled | falters & ~before(design.search_until, step)
+        return faltered & ~differs(highest, jnp.minimum(best, value), _BRISK)
+
     def track(
         state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, mark: Any
     ) -> Verdict:
@@ -194,15 +202,11 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         limit = jnp.where(stranded, mark, jnp.maximum(mark, worst(state.window)))
         failed = exceeds(value, limit)
         if total_steps is None:
-            stalled = capped = state.stalled | (misses >= _STALL)
-        else:
-            # Until the search must be over, gains shrink fast at any noise.
-            faltered = _falters(state.window, value) & ~before(design.search_until, step)
-            slow = ~differs(worst(state.window), jnp.minimum(best, value), _BRISK)
-            # To cross a hump takes the full push.
-            stalled, capped = (state.stalled | faltered) & slow & (mark <= best), jnp.array(False)
+            stalled = state.stalled | (misses >= _STALL)
+        else:  # To cross a hump takes the full push.
+            stalled = shows_noise(state, value, best, step) & (mark <= best)
         steering = before(design.track_until, step)
-        most = jnp.where(capped, 1, jnp.where(state.failed_once, 1.5, 2))
+        most = jnp.where(stalled & (total_steps is None), 1, jnp.where(state.failed_once, 1.5, 2))
         strayed = spread.relative
         if design.excuse_breakouts:
             strayed *= _breakout_discount(state.baseline, best, value)
@@ -267,12 +271,6 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
 
     extras = "step", "spread", "by_matrix", "traits"
     return Rule(init, decide, lambda state: worst(state.window), extras)
-
-
-def _falters(window: Window, value: jax.Array) -> jax.Array:
-    """Noise in the average makes its gains uneven; those of a run that lacks steps are steady."""
-    mean_gain = (worst(window) - latest(window)) / (_HISTORY - 1)
-    return latest(window) - value < _FALTERING * mean_gain
 
 
 def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:

@@ -76,6 +76,7 @@ def test_phones(corpus, capsys):
         ("tower", "constant"),
         ("resnet", "constant"),
         ("sine-short", "cosine"),
+        ("noisy-tanh", "cosine"),
         ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
     ],

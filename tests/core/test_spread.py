@@ -33,6 +33,7 @@ def test_each_matrix_strays_by_its_own_size_whatever_the_others_are(first, secon
     means = [jnp.full((32, 32), 10.0**exponent) for exponent in (first, second, 0)]
     params = [mean * (1 + own * SIGNS) for mean, own in zip(means, (0.02, 0.08, 0), strict=True)]
     assert read(means, params, Corrections()).by_matrix == pytest.approx(0.04, 1e-3)
+    assert read(means, params, Corrections(heed_matrices=False)).by_matrix == 0
 
 
 @pytest.mark.parametrize(
