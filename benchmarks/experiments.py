@@ -7,6 +7,7 @@ from benchmarks.workloads import (
     ABLATED,
     HUMPS,
     MAIN,
+    NOISY,
     NORMALISED,
     PRETRAINED,
     SCALES,
@@ -29,6 +30,7 @@ UNSEEN = (
     *("sine-volume", "speech-multiplier", "torch-gru"),
     *("lion-gru", "lion-diffusion", "momentum-0.98"),
     *("resumed-mixer", "resumed-tanh", "resumed-pairs", "resumed-lstm", "grainy"),
+    *("noisy-tanh", "noisy-images", "noisy-pairs", "noisy-delay"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
@@ -38,7 +40,7 @@ HALF_BUDGET = ("newbob-kaldi-half", "newbob-speechbrain-half", "cosine-half")
 SHORT_PEERS = ("cosine", "schedule-free")
 SHORT_AUTOS = (
     "auto",
-    *(f"auto-no-{x}" for x in ("short-horizon", "caution", "limit", "early-push")),
+    *(f"auto-no-{x}" for x in ("fade", "short-horizon", "caution", "limit", "early-push")),
 )
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
 STUDY_METHODS = ("constant", "keras-decay", "plateau-0.2", "plateau-0.5", "nonmonotone")
@@ -63,26 +65,30 @@ class Job(NamedTuple):
         return [(rate, seed) for seed in range(seeds) for rate in rates]
 
 
-def _few(blind: str, *offsets: float) -> dict[str, tuple[float, ...]]:
+def _few(blind: str, *offsets: float, more: tuple[str, ...] = ()) -> dict[str, tuple[float, ...]]:
     """Fewer methods and rates than `MAIN` has. `blind` is `auto` without a detection."""
     peers = dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), offsets)
-    return {"auto": DECADES, blind: (0.0,), **peers}
+    return {"auto": DECADES, **dict.fromkeys(more, DECADES), blind: (0.0,), **peers}
 
 
 def _beside_cosine(blind: str) -> dict[str, tuple[float, ...]]:
-    return {"auto": DECADES, blind: DECADES, "cosine": GRID_OFFSETS[1:-1]}
+    return dict.fromkeys(("auto", "auto-no-fade", blind), DECADES) | {"cosine": GRID_OFFSETS[1:-1]}
 
 
 # For each kind of run that `auto` detects: the workloads, and the offsets for each method.
 KINDS = {
     "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
-    "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
+    "normalised": (
+        NORMALISED,
+        _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5, more=("auto-no-fade",)),
+    ),
     "transformers": (TRANSFORMERS, _beside_cosine("auto-no-warm-up")),
     "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
     "humps": (HUMPS, _beside_cosine("auto-no-climb")),
     "scales": (SCALES, _beside_cosine("auto-no-matrices")),
     "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
     "warm": (WARM_STARTS, _beside_cosine("auto-no-pretrained") | {"auto-pretrained": (0.0,)}),
+    "noise": (NOISY, _beside_cosine("auto-no-fade") | {"schedule-free": GRID_OFFSETS[1:-1]}),
 }
 EXPERIMENTS = {
     "peers": [
@@ -91,11 +97,15 @@ EXPERIMENTS = {
         for method in ("nonmonotone", *TUNED_PEERS, *UNTUNED_PEERS, *HALF_BUDGET)
         + (ADAPTIVE_PEERS if workload in ("phones-sigmoid", "fashion-mlp") else ())
     ],
-    "auto": [Job(workload, method) for workload in MAIN for method in ("auto", "auto-half")],
+    "auto": [
+        Job(workload, method)
+        for workload in MAIN
+        for method in ("auto", "auto-half", "auto-no-fade")
+    ],
     "ablation": [
         Job(workload, method, (-2.0, 0.0, 2.0))
         for workload in (*ABLATED, "n-grams", "deep", "clicks")
-        for method in ("auto", *ABLATIONS, "auto-open-ended")
+        for method in ("auto", "auto-no-fade", *ABLATIONS, "auto-open-ended")
     ],
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
     **{

@@ -40,6 +40,8 @@ def write(folder: Path, out: Path) -> Path:
         "auto against untuned optimizers": tables.untuned(results),
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
+        "Small batches: nats": tables.one_kind(results, "noise"),
+        "The fade on the main workloads": tables.fade(results),
         "Published models: nats": tables.one_kind(results, "pretrained"),
         "Warm starts": tables.one_kind(results, "warm"),
         "Normalised networks": tables.one_kind(results, "normalised"),

@@ -50,6 +50,18 @@ def auto_against_a_sweep(results: Results) -> Rows:
         }
 
 
+def fade(results: Results) -> Rows:
+    for name, methods in _having(results, "auto", "auto-no-fade"):
+        auto, without = methods["auto"], methods["auto-no-fade"]
+        change = (auto.test.mean() - without.test.mean()) / abs(without.test.mean())
+        yield {
+            "workload": name,
+            "without the fade, median rate": spread(median(without)),
+            "with it, median rate": versus(median(auto), median(without)),
+            "with it, mean of all runs": f"{change:+.1%}",
+        }
+
+
 def half_the_steps(results: Results) -> Rows:
     for name, methods in _having(results, "auto-half", *plan.NEWBOBS, *plan.HALF_BUDGET):
         newbob, half = tuned(methods[best_of(methods, plan.NEWBOBS)]), methods["auto-half"]
@@ -72,7 +84,7 @@ def untuned(results: Results) -> Rows:
 
 
 def ablation(results: Results) -> Rows:
-    variants = ("auto", *ABLATIONS, "auto-open-ended")
+    variants = ("auto", "auto-no-fade", *ABLATIONS, "auto-open-ended")
     complete = dict(_having(results, *variants))
     for variant in variants if complete else ():
         row = {"variant": variant}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nmlr._pacing import Pacing, Sampling
-from nmlr._state import INNER_PROMPT, Ledger, has, traits
+from nmlr._state import ADAPTED, INNER_PROMPT, PRETRAINED, Ledger, has, traits
 from nmlr._tempering import Tempering
 
 _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
@@ -69,7 +69,9 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         multiple = push * warmed * weight / (1 - weight)
         if annealing and pace.fade_push:
             # It carries the noise of earlier steps on, which a falling rate could not take back.
-            multiple = jnp.where(rule_state.stalled, multiple * annealing(step), multiple)
+            # Weights that are held to a small spread gather little of it.
+            fades = rule_state.stalled & ~has(ledger, PRETRAINED | ADAPTED)
+            multiple = jnp.where(fades, multiple * annealing(step), multiple)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
         return weight, multiple

@@ -1,5 +1,8 @@
 """`auto` fades its push with the rate, if noise has made the progress uneven."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
-from nmlr._spread import Spread
+from nmlr._spread import Corrections, Spread
 from nmlr._state import Traits
 from nmlr.rules.auto import Design, _rule, designed
 from nmlr.rules.auto_pacing import Pace
@@ -65,11 +68,12 @@ def test_a_stall_ends_once_a_climb_is_excused():
     assert marks((99, 99.1, 102, 104, 106), spread=0.01) == "SS.."
 
 
-@jax.jit
-def pushes(grain):
+@functools.partial(jax.jit, static_argnames="pretrained")
+def pushes(grain, pretrained=None):
     """For each quarter, over those without the fade. The value falls in stairs of this width."""
 
     def run(design):
+        design = dataclasses.replace(design, corrections=Corrections(pretrained=pretrained))
         tx = designed(design, optax.sgd(1e-9), total_steps=2000, heldout_fn=lambda _, value: value)
 
         def step(carry, index):
@@ -88,6 +92,10 @@ def test_the_push_fades_in_the_second_half_and_only_after_a_stall():
     assert pushes(1).tolist() == pytest.approx([1] * 4, 1e-3)
     first, second, third, last = pushes(300).tolist()
     assert [first, second] == pytest.approx([1, 1], 1e-3) and 0.4 < third < 0.8 and last < 0.25
+
+
+def test_pretrained_weights_keep_the_push():
+    assert pushes(300, pretrained=True).tolist() == pytest.approx([1] * 4, 1e-3)
 
 
 def test_the_fade_lowers_the_error_that_noise_leaves():
