@@ -71,7 +71,8 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
             # It carries the noise of earlier steps on, which a falling rate could not take back.
             # Weights that are held to a small spread gather little of it.
             fades = rule_state.stalled & ~has(ledger, PRETRAINED | ADAPTED)
-            multiple = jnp.where(fades, multiple * annealing(step), multiple)
+            left = annealing(step).astype(multiple.dtype)
+            multiple = jnp.where(fades, multiple * left, multiple)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
         return weight, multiple
