@@ -65,10 +65,10 @@ class Job(NamedTuple):
         return [(rate, seed) for seed in range(seeds) for rate in rates]
 
 
-def _few(blind: str, *offsets: float, more: tuple[str, ...] = ()) -> dict[str, tuple[float, ...]]:
+def _few(blind: str, *offsets: float) -> dict[str, tuple[float, ...]]:
     """Fewer methods and rates than `MAIN` has. `blind` is `auto` without a detection."""
     peers = dict.fromkeys((*SHORT_PEERS, "prodigy", "schedule-free-adamw"), offsets)
-    return {"auto": DECADES, **dict.fromkeys(more, DECADES), blind: (0.0,), **peers}
+    return {"auto": DECADES, blind: (0.0,), **peers}
 
 
 def _beside_cosine(blind: str) -> dict[str, tuple[float, ...]]:
@@ -80,7 +80,8 @@ KINDS = {
     "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
     "normalised": (
         NORMALISED,
-        _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5, more=("auto-no-fade",)),
+        dict.fromkeys(("auto", "auto-no-fade"), DECADES)
+        | _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5),
     ),
     "transformers": (TRANSFORMERS, _beside_cosine("auto-no-warm-up")),
     "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
