@@ -13,11 +13,14 @@ from nmlr._rule import REVERT, Rule, Verdict, action
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
 from nmlr.rules.auto_setbacks import (
+    STILL,
     Circumstances,
     Values,
     climb_under_way,
     differs,
     exceeds,
+    excused_in_vain,
+    retreat,
     to_beat,
 )
 from nmlr.rules.nonmonotone import Window, latest, open_window, record, worst
@@ -25,7 +28,7 @@ from nmlr.rules.nonmonotone import Window, latest, open_window, record, worst
 _HISTORY = 3
 _FLAT = 0.005  # A value this close above the best is no miss.
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
-_LARGEST_SCALE = 2.0**24
+_LARGEST_SCALE, _LEAST_SPREAD = 2.0**24, 1e-20
 _LEAP, _STRIDE = 16.0, 4.0  # The search's largest factors: while the value is idle, and after.
 # Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
 _STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
@@ -50,7 +53,9 @@ class Design:
     excuse_breakouts: bool = True
     excuse_setbacks: bool = True
     climb_until: float = 0.5
+    retreat_from: float = 2 / 3
     undo_straying: bool = True
+    restart: bool = True
     heed_small_gains: bool = True
     pace: auto_pacing.Pace = dataclasses.field(default_factory=auto_pacing.Pace)
 
@@ -143,8 +148,9 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         )
 
     def search(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, mark: Any
+        state: AutoState, values: Values, scale: Any, step: Any, spread: Spread, mark: Any, run: Any
     ) -> Verdict:
+        value, best = values.value, values.best
         record_scale = jnp.where(value < mark, scale, state.record_scale)
         gain = state.baseline - jnp.minimum(best, value)
         learning = gain > _LEARNING * jnp.abs(state.baseline)
@@ -162,6 +168,11 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         ends |= strayed | ~in_time
         # Even if the value fell: the harm of straying shows only later.
         undone = failed | (strayed & in_time & (mark == best) & design.undo_straying)
+        if design.restart and auto_pacing.has_long_trials(total_steps):
+            # Steps at far too low a rate leave a trace: LAMB, for one, never grows a tiny bias.
+            stirred = (spread.undiscounted > _LEAST_SPREAD) & (spread.undiscounted < STILL)
+            futile = stirred & (mark == best) & ~differs(jnp.minimum(best, value), state.baseline)
+            undone |= futile & ~ends & ~run.pretrained & (scale < _LARGEST_SCALE)
 
         room = design.search_spread / spread.relative
         stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
@@ -193,14 +204,17 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         return faltered & ~differs(highest, jnp.minimum(best, value), _BRISK)
 
     def track(
-        state: AutoState, value: Any, best: Any, scale: Any, step: Any, spread: Spread, mark: Any
+        state: AutoState, values: Values, scale: Any, step: Any, spread: Spread, mark: Any, run: Any
     ) -> Verdict:
+        value, best = values.value, values.best
         missed = falls_short(value, mark)
         misses = jnp.where(falls_short(value, best), state.misses_in_a_row + 1, 0)
         # A setback that the window let pass comes to fill it, and could then stand for ever.
         stranded = missed & (misses % _HISTORY == 0) & before(1, step)
         limit = jnp.where(stranded, mark, jnp.maximum(mark, worst(state.window)))
-        failed = exceeds(value, limit)
+        late = ~before(design.retreat_from, step) & before(1, step)
+        retreating = late & excused_in_vain(values, run)
+        failed = exceeds(value, limit) | retreating
         if total_steps is None:
             stalled = state.stalled | (misses >= _STALL)
         else:  # To cross a hump takes the full push.
@@ -211,7 +225,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         if design.excuse_breakouts:
             strayed *= _breakout_discount(state.baseline, best, value)
         nudge = jnp.where(missed, 0.7, jnp.clip(design.track_spread / strayed, 0.75, most))
-        scale *= jnp.where(failed, 0.5, jnp.where(steering, nudge, 1.0))
+        scale *= jnp.select([retreating, failed, steering], [retreat(value, best), 0.5, nudge], 1)
         state = state._replace(
             window=record(state.window, jnp.where(failed, best, value)),
             failed_once=state.failed_once | failed,
@@ -258,8 +272,9 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         exempt = state.searching | climb_under_way(values, run) | traits.pretrained
         floor = jnp.where(exempt, 0, more * by_matrix)
         spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
-        spread = (spread if design.heed_spread else optax.tree.zeros_like(spread)).at_least(1e-9)
-        arguments = state, value, best, scale, step, *_trees.computed_once((spread, mark))
+        spread = spread if design.heed_spread else optax.tree.zeros_like(spread)
+        spread, mark = _trees.computed_once((spread.at_least(_LEAST_SPREAD), mark))
+        arguments = state, values, scale, step, spread, mark, run
         state, decision, scale, done = _trees.select(
             state.searching, search(*arguments), track(*arguments)
         )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from nmlr._pacing import Pacing, Sampling
 from nmlr._state import ADAPTED, INNER_PROMPT, PRETRAINED, Ledger, has, traits
+from nmlr._steps import REVERT_STEPS
 from nmlr._tempering import Tempering
 
 _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
@@ -21,6 +22,11 @@ _LEAK = 0.2  # With none, weights that have far to go or are seldom seen would b
 def horizon(total_steps: int | None, step: jax.Array) -> jax.Array:
     """The memory of the average, in steps."""
     return jnp.maximum(max(2, _search_interval(total_steps) / 2), _HORIZON * step.astype(float))
+
+
+def has_long_trials(total_steps: int | None) -> bool:
+    """Whether a revert leaves most of the steps between two of the search's checks."""
+    return _search_interval(total_steps) >= 4 * REVERT_STEPS
 
 
 def warmup_left(total_steps: int | None, step: jax.Array) -> jax.Array:

@@ -15,11 +15,13 @@ from nmlr._rule import huge
 
 _TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
 _CREEP = 0.001  # At the foot of a hump, a smaller one is taken for a dead network.
-_STILL, _CALM = 0.005, 0.04  # Spreads at which params can hardly come to harm, and seldom do.
+STILL, _CALM = 0.005, 0.04  # Spreads at which params can hardly come to harm, and seldom do.
 _UPHILL = 2.0  # A rise above the best, over the best's gain on the baseline.
 _BLOW_UP = 4.0  # A rise, over the value, that is never excused.
 _HEIGHT, _STEEP = 0.03, 10.0  # A clear rise above the best: over the best, or over its gain.
 _LITTLE = 0.15  # A gain on the baseline, as a share of it, that leaves a revert little to protect.
+_HARMLESS = 0.001  # The rise, as a share of the best, at which a retreat aims.
+_DEEPEST_CUT = 1 / 256
 
 
 def differs(value: jax.Array, reference: jax.Array, share: float = _TOLERANCE) -> jax.Array:
@@ -43,6 +45,9 @@ class Values(NamedTuple):
         """Whether the value is above the best by over this multiple of the best's gain."""
         return self.value - self.best > gains * (self.baseline - self.best)
 
+    def gained_little(self) -> jax.Array:
+        return ~differs(self.best, self.baseline, _LITTLE)
+
 
 class Circumstances(NamedTuple):
     searching: jax.Array
@@ -56,15 +61,14 @@ class Circumstances(NamedTuple):
 def to_beat(values: Values, spread: jax.Array, run: Circumstances) -> jax.Array:
     """What the value is held against: itself if its rise is excused, else the least or the best."""
     value, previous, least, best, _ = values
-    still, calm = run.searching & (spread < _STILL), spread < _CALM
+    still, calm = run.searching & (spread < STILL), spread < _CALM
     # A dead network is flat, at about the baseline. With BatchNorm, networks seldom die.
     alive = values.rises_by_over(_UPHILL) | run.has_statistics
     changing = differs(value, previous)
     doubtful = calm & jnp.where(run.searching, alive, run.missed_before & changing)
     climbing = _on_a_hump(values, calm, run) & (alive | differs(value, previous, _CREEP))
-    # A score of zero gives no measure of a rise.
-    bounded = jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
-    excused = bounded & (exceeds(value, least) & (still | doubtful) | (value > least) & climbing)
+    excused = exceeds(value, least) & (still | doubtful) | (value > least) & climbing
+    excused &= _is_bounded(value, least)
     return jnp.where(excused, value, jnp.where(still | alive | changing | climbing, least, best))
 
 
@@ -73,8 +77,28 @@ def climb_under_way(values: Values, run: Circumstances) -> jax.Array:
     return _may_climb(values, run) & (values.least > values.best)
 
 
+def excused_in_vain(values: Values, run: Circumstances) -> jax.Array:
+    """Late in a run, whether the rate's noise hides the little that there was to gain.
+
+    Slow statistics can keep a good model's value up for longer than any hump.
+    """
+    raised = exceeds(values.value, values.best) & _is_bounded(values.value, values.best)
+    return raised & values.gained_little() & (not run.has_statistics)
+
+
+def retreat(value: jax.Array, best: jax.Array) -> jax.Array:
+    """The factor on the rate that makes a rise harmless, if it is noise: that goes as the rate."""
+    rise = jnp.where(value > best, value - best, 1)
+    return jnp.clip(_HARMLESS * jnp.abs(best) / rise, _DEEPEST_CUT, 0.5)
+
+
+def _is_bounded(value: jax.Array, least: jax.Array) -> jax.Array:
+    # A score of zero gives no measure of a rise.
+    return jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
+
+
 def _may_climb(values: Values, run: Circumstances) -> jax.Array:
-    return run.in_time_to_climb & ~run.pretrained & ~differs(values.best, values.baseline, _LITTLE)
+    return run.in_time_to_climb & ~run.pretrained & values.gained_little()
 
 
 def _on_a_hump(values: Values, calm: jax.Array, run: Circumstances) -> jax.Array:

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
-from nmlr._spread import Spread
-from nmlr._state import Traits
-from nmlr.rules.auto import Design, _rule
+from nmlr.rules.auto import Design
+from tests.core.verdicts import verdict
 from tests.support import letters, loss, optimised, scan, start, stepper, train
 
 
@@ -61,16 +60,6 @@ def test_a_plateau_neither_ends_the_search_nor_lowers_the_rate():
 def test_a_setback_inside_the_window_is_reverted_once_it_fills_it(setback):
     decisions, _ = scales_after((80, 40, 50, 24, 19, *setback, 18))
     assert decisions == "KRKKCCRK"
-
-
-@functools.partial(jax.jit, static_argnames=("total_steps", "searching"))
-def verdict(values, spread, step, total_steps, searching, certain=None, by_matrix=0.0, **found):
-    """The decision and the factor on the scale, for the baseline, the best and the new value."""
-    rule, (baseline, best, value) = _rule(Design(), total_steps, False), jnp.array(values)
-    state = rule.init(baseline)._replace(searching=jnp.array(searching), previous_heldout=best)
-    certain = spread if certain is None else certain
-    spread, traits = Spread(spread, certain, certain), Traits(*jnp.zeros(3, bool))._replace(**found)
-    return rule.decide(state, value, best, 1.0, step, spread, by_matrix, traits)[1:3]
 
 
 @pytest.mark.parametrize(("searching", "factor"), [(True, 4), (False, 0.75)])

@@ -13,6 +13,7 @@ import nmlr
 from nmlr._spread import Spread
 from nmlr._state import Traits
 from nmlr.rules.auto import Design, _rule
+from tests.core.verdicts import verdict
 from tests.support import scan
 
 START, GOAL = jnp.array([1.0, -1.0]), jnp.array([1.5, -0.5])
@@ -189,3 +190,52 @@ def least_loss_on_unseen_differences(rate):
 @pytest.mark.parametrize("rate", [1e-4, 1e-2, 1.0])
 def test_a_network_that_memorises_first_comes_to_generalise(rate):
     assert least_loss_on_unseen_differences(rate) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("values", "step", "factor"),
+    [
+        ((10, 9.9, 10.89), 6000, 0.01),
+        ((-10, -10.1, -9.09), 6000, 0.01),
+        ((10, 9.9, 40), 6000, 1 / 256),
+        ((10, 9.9, 60), 6000, 0.5),
+        ((10, 9.9, 10.89), 5999, 0.5),
+        ((10, 9.9, 10.89), 9000, 0.5),
+        ((10, 8, 10.89), 6000, 0.5),
+        ((10, 9.9, 9.95), 6000, 1),
+    ],
+    ids=["late", "negative", "far above", "blows up", "too early", "at the end", "has learnt", "no clear rise"],
+)
+def test_with_little_gained_a_late_rise_cuts_the_rate_by_its_size(values, step, factor):
+    assert verdict(jnp.float32(values), 0.01, step, 9000, False)[1] == pytest.approx(factor, 1e-3)
+
+
+@pytest.mark.parametrize(("has_statistics", "decision"), [(False, nmlr.REVERT), (True, nmlr.KEEP)])
+def test_late_excuses_hold_only_for_statistics(has_statistics, decision):
+    rule, no = _rule(Design(), 9000, has_statistics), jnp.array(False)
+    state = rule.init(jnp.float32(10))._replace(searching=no, misses_in_a_row=jnp.int32(1))
+    extras = jnp.int32(6000), Spread(0.01, 0.01, 0.01), 0.0, Traits(no, no, no)
+    assert rule.decide(state, jnp.float32(12), jnp.float32(10), 1.0, *extras)[1] == decision
+
+
+@jax.jit
+def share_of_the_excess_left(rate):
+    """The start is 2% above the least loss, and any usual spread is far above the start."""
+    optimum = jax.random.normal(jax.random.key(0), (200,))
+
+    def excess(w):
+        return jnp.mean((w - optimum) ** 2)
+
+    def step(w, state):
+        noise = 0.01 * jax.random.normal(jax.random.key(state.num_updates), w.shape)
+        updates, state = tx.update(w - optimum + noise, state, w)
+        return w + updates, state
+
+    tx = nmlr.auto(optax.adam(rate), total_steps=1500, heldout_fn=lambda w: 2e-4 + excess(w))
+    w = optimum + 0.002
+    return excess(nmlr.best_params(scan(step, w, tx.init(w), 1500)[1])) / excess(w)
+
+
+@given(st.floats(-6, -2))
+def test_a_model_near_its_optimum_gains_most_of_what_is_left(exponent):
+    assert share_of_the_excess_left(10.0**exponent) < 0.3
