@@ -15,7 +15,8 @@ import optax
 import nmlr
 from benchmarks import cost_models
 from benchmarks.methods import OPTIMIZERS
-from nmlr.rules.auto import Design, designed
+from nmlr.rules.auto import designed
+from nmlr.rules.auto_design import Design
 from nmlr.rules.auto_pacing import Pace
 
 NEVER = 10**9

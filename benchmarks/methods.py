@@ -11,7 +11,8 @@ import optax
 
 import nmlr
 from nmlr._spread import Corrections
-from nmlr.rules.auto import Design, designed
+from nmlr.rules.auto import designed
+from nmlr.rules.auto_design import Design
 from nmlr.rules.auto_pacing import Pace
 
 CHECKS = 40  # Two for each of the paper's 20 passes.
@@ -26,6 +27,9 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd-decay": lambda rate: optax.chain(optax.add_decayed_weights(0.01), optax.sgd(rate)),
     "adamax": optax.adamax,
     "lion": optax.lion,
+    "lamb": optax.lamb,
+    "lars": optax.lars,
+    "ademamix": optax.contrib.ademamix,
     "momentum-0.98": functools.partial(optax.sgd, momentum=0.98),
     "momentum-0.99": functools.partial(optax.sgd, momentum=0.99),
 }
@@ -157,7 +161,7 @@ ABLATIONS = {
     "auto-no-anneal": Design(pace=Pace(anneal_over=0.0)),
 }
 VARIANTS = {
-    "auto-no-fade": Design(),
+    "auto-base": Design(),
     **ABLATIONS,
     "auto-pretrained": Design(corrections=Corrections(pretrained=True)),
     "auto-no-pretrained": Design(corrections=Corrections(pretrained=False)),
@@ -172,9 +176,10 @@ VARIANTS = {
 
 
 def _variant(design: Design) -> Method:
-    """No variant fades the push, so the one to compare the others with is `auto-no-fade`."""
-    unfading = dataclasses.replace(design, pace=design.pace._replace(fade_push=False))
-    return auto(functools.partial(designed, unfading))
+    """All variants lack the restarts, the fade and the retreat. `auto-base` lacks nothing else."""
+    pace = design.pace._replace(fade_push=False)
+    base = dataclasses.replace(design, restart=False, pace=pace, retreat_from=1.0)
+    return auto(functools.partial(designed, base))
 
 
 METHODS = {

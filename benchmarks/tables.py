@@ -50,15 +50,15 @@ def auto_against_a_sweep(results: Results) -> Rows:
         }
 
 
-def fade(results: Results) -> Rows:
-    for name, methods in _having(results, "auto", "auto-no-fade"):
-        auto, without = methods["auto"], methods["auto-no-fade"]
+def against_the_base(results: Results) -> Rows:
+    for name, methods in _having(results, "auto", "auto-base"):
+        auto, without = methods["auto"], methods["auto-base"]
         change = (auto.test.mean() - without.test.mean()) / abs(without.test.mean())
         yield {
             "workload": name,
-            "without the fade, median rate": spread(median(without)),
-            "with it, median rate": versus(median(auto), median(without)),
-            "with it, mean of all runs": f"{change:+.1%}",
+            "auto-base, median rate": spread(median(without)),
+            "auto, median rate": versus(median(auto), median(without)),
+            "auto, mean of all runs": f"{change:+.1%}",
         }
 
 
@@ -84,7 +84,7 @@ def untuned(results: Results) -> Rows:
 
 
 def ablation(results: Results) -> Rows:
-    variants = ("auto", "auto-no-fade", *ABLATIONS, "auto-open-ended")
+    variants = ("auto", "auto-base", *ABLATIONS, "auto-open-ended")
     complete = dict(_having(results, *variants))
     for variant in variants if complete else ():
         row = {"variant": variant}

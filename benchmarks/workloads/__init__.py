@@ -125,13 +125,19 @@ STUDY = {
 }
 
 
-def _altered(name: str, centre: float | None = None, **changes: Any) -> Entry:
-    """A main workload with other settings, and perhaps another grid."""
-    entry = MAIN[name]
+def _altered(
+    name: str, centre: float | None = None, by_loss: bool = False, **changes: Any
+) -> Entry:
+    """A workload with other settings, perhaps on another grid or scored by its loss."""
+    entry = (MAIN | SCALES)[name]
+
+    def build(setup: Setup) -> Workload:
+        workload = entry.build(setup)
+        error = evaluated(workload.loss) if by_loss else workload.error
+        return dataclasses.replace(workload, error=error, **changes)
+
     return Entry(
-        lambda setup: dataclasses.replace(entry.build(setup), **changes),
-        entry.centre if centre is None else centre,
-        entry.unit,
+        build, entry.centre if centre is None else centre, "nats" if by_loss else entry.unit
     )
 
 
@@ -152,18 +158,14 @@ SLOW_MOMENTUM = {
     "lion-diffusion": _altered("diffusion", -3, optimizer="lion"),
     "momentum-0.98": _altered("time-delay", -1.5, optimizer="momentum-0.98", steps=2000),
 }
-
-
-def _noisy(name: str, centre: float, **changes: Any) -> Entry:
-    """A workload with small batches for a short time, scored by its loss."""
-
-    def build(setup: Setup) -> Workload:
-        workload = (MAIN | SCALES)[name].build(setup)
-        return dataclasses.replace(workload, error=evaluated(workload.loss), **changes)
-
-    return Entry(build, centre, "nats")
-
-
+LONG_MEMORY = {
+    "lamb-friedman": _altered("friedman", -1.5, optimizer="lamb", steps=2500),
+    "lamb-diffusion": _altered("diffusion", -1.5, optimizer="lamb", steps=1500),
+    "lars-counts": _altered("counts", 0.5, optimizer="lars", steps=1200),
+    "ademamix-friedman": _altered("friedman", -1.5, optimizer="ademamix", steps=2500),
+    "ademamix-images": _altered("fashion-mlp", -2.5, optimizer="ademamix", steps=1200),
+}
+_noisy = functools.partial(_altered, by_loss=True)
 NOISY = {
     "noisy-adam": _noisy("phones-relu", -2, batch_size=64, steps=1500),
     "noisy-momentum": _noisy("phones-relu", -1, batch_size=64, steps=1500, optimizer="momentum"),
@@ -200,6 +202,11 @@ WARM_STARTS = {
     "resumed-lstm": _resumed("lstm", -2.5, 2e-2, 1000, 300),
     "grainy": Entry(warm_starts.grainy, -3),
 }
+NEAR_OPTIMUM = {
+    "refit": Entry(warm_starts.refit, -4, "squared error, in millionths"),
+    "resumed-counts": _resumed("counts", -2.5, 0.01, 3000, 1000),
+    "resumed-factors": _resumed("factors", -1, 1.0, 5000, 1500),
+}
 WORKLOADS = {
     **MAIN,
     **PRETRAINED,
@@ -210,6 +217,8 @@ WORKLOADS = {
     **SCALES,
     **SLOW_MOMENTUM,
     **WARM_STARTS,
+    **NEAR_OPTIMUM,
+    **LONG_MEMORY,
     **NOISY,
     **SHORT,
     **STUDY,

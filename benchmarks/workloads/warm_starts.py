@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.methods import OPTIMIZERS, warmup_cosine
 from benchmarks.workloads import vision
-from benchmarks.workloads.base import Model, Setup, Workload, start_after
+from benchmarks.workloads.base import Batch, Model, Setup, Workload, start_after, three_splits
 
 
 def resumed(workload: Workload, rate: float, before: int, steps: int, setup: Setup) -> Workload:
@@ -68,3 +71,23 @@ def grainy(setup: Setup) -> Workload:
 
 def upside_down(setup: Setup) -> Workload:
     return _adapting(vision.mlp(setup), lambda images: images[:, ::-1], 800, 10_000, setup)
+
+
+def refit(setup: Setup) -> Workload:
+    """A linear model whose loss starts 2% above the noise. It is scored against the true values."""
+    rng = np.random.default_rng(0)
+    x, truth = rng.normal(size=(40_000, 50)) * np.logspace(0, -0.7, 50), rng.normal(size=50)
+    columns = x, x @ truth + rng.normal(0, 0.05, len(x)), x @ truth
+
+    def init(seed: int) -> Model:
+        return jnp.array(truth + np.random.default_rng(seed + 1).normal(0, 0.002, 50)), None
+
+    def loss(params: Any, _: None, batch: Batch, key: Any) -> tuple[jax.Array, None]:
+        return jnp.mean((batch[0] @ params - batch[1]) ** 2), None
+
+    def error(params: Any, _: None, batch: Batch) -> jax.Array:
+        return 1e6 * jnp.mean((batch[0] @ params - batch[2]) ** 2)
+
+    train, heldout, test = three_splits(*(column.astype(np.float32) for column in columns))
+    steps = setup.pick(80, 1500, 15_000)
+    return Workload(train, heldout, test, init, loss, error, "adam", 32, steps, watched=8192)

@@ -21,7 +21,6 @@ _BLOW_UP = 4.0  # A rise, over the value, that is never excused.
 _HEIGHT, _STEEP = 0.03, 10.0  # A clear rise above the best: over the best, or over its gain.
 _LITTLE = 0.15  # A gain on the baseline, as a share of it, that leaves a revert little to protect.
 _HARMLESS = 0.001  # The rise, as a share of the best, at which a retreat aims.
-_DEEPEST_CUT = 1 / 256
 
 
 def differs(value: jax.Array, reference: jax.Array, share: float = _TOLERANCE) -> jax.Array:
@@ -89,7 +88,7 @@ def excused_in_vain(values: Values, run: Circumstances) -> jax.Array:
 def retreat(value: jax.Array, best: jax.Array) -> jax.Array:
     """The factor on the rate that makes a rise harmless, if it is noise: that goes as the rate."""
     rise = jnp.where(value > best, value - best, 1)
-    return jnp.clip(_HARMLESS * jnp.abs(best) / rise, _DEEPEST_CUT, 0.5)
+    return jnp.clip(_HARMLESS * jnp.abs(best) / rise, _HARMLESS / _BLOW_UP, 0.5)
 
 
 def _is_bounded(value: jax.Array, least: jax.Array) -> jax.Array:

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import nmlr
 from nmlr._spread import Corrections, Spread
 from nmlr._state import Traits
-from nmlr.rules.auto import Design, _rule, designed
+from nmlr.rules.auto import _rule, designed
+from nmlr.rules.auto_design import Design
 from nmlr.rules.auto_pacing import Pace
 from tests.support import optimised
 

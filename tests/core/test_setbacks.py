@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import nmlr
 from nmlr._spread import Spread
 from nmlr._state import Traits
-from nmlr.rules.auto import Design, _rule
+from nmlr.rules.auto import _rule
+from nmlr.rules.auto_design import Design
 from tests.core.verdicts import verdict
 from tests.support import scan
 
@@ -197,14 +198,23 @@ def test_a_network_that_memorises_first_comes_to_generalise(rate):
     [
         ((10, 9.9, 10.89), 6000, 0.01),
         ((-10, -10.1, -9.09), 6000, 0.01),
-        ((10, 9.9, 40), 6000, 1 / 256),
+        ((10, 10, 40), 6000, 1 / 3000),
         ((10, 9.9, 60), 6000, 0.5),
         ((10, 9.9, 10.89), 5999, 0.5),
         ((10, 9.9, 10.89), 9000, 0.5),
         ((10, 8, 10.89), 6000, 0.5),
         ((10, 9.9, 9.95), 6000, 1),
     ],
-    ids=["late", "negative", "far above", "blows up", "too early", "at the end", "has learnt", "no clear rise"],
+    ids=[
+        "late",
+        "negative",
+        "far above",
+        "blows up",
+        "early",
+        "at the end",
+        "has learnt",
+        "level",
+    ],
 )
 def test_with_little_gained_a_late_rise_cuts_the_rate_by_its_size(values, step, factor):
     assert verdict(jnp.float32(values), 0.01, step, 9000, False)[1] == pytest.approx(factor, 1e-3)

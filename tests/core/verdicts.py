@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from nmlr._spread import Spread
 from nmlr._state import Traits
-from nmlr.rules.auto import Design, _rule
+from nmlr.rules.auto import _rule
+from nmlr.rules.auto_design import Design
 
 
 @functools.partial(jax.jit, static_argnames=("total_steps", "searching"))
