@@ -343,9 +343,10 @@ def weak_signal(rate, seed):
     return missed(nmlr.best_params(scan(step, 0 * truth, tx.init(0 * truth), 300)[1]))
 
 
-@given(st.floats(-4, 0), st.integers(0, 1000))
-def test_noisy_first_steps_from_zero_do_not_end_the_search(exponent, seed):
-    assert weak_signal(10.0**exponent, seed) < 0.3
+def test_noisy_first_steps_from_zero_do_not_end_the_search():
+    """About 6% of the runs miss this much anyway, and 10% if any spread can end the search."""
+    missed = [float(weak_signal(10.0 ** (-seed / 500), seed)) for seed in range(2000)]
+    assert sum(share >= 0.3 for share in missed) < 0.08 * len(missed)
 
 
 @given(st.floats(-4, -3), st.integers(0, 1000))
