@@ -141,6 +141,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         state, decision, scale, done = _trees.select(
             state.searching, search(design, state, check), track(design, state, check)
         )
+        decision, scale = _trees.computed_once((decision, scale))
         least = jnp.where(decision == REVERT, best, jnp.minimum(mark, value))
         state = state._replace(previous_heldout=least)
         if total_steps is not None:
