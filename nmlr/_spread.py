@@ -12,6 +12,8 @@ _TINY = 1e-12  # Keeps ratios of squares within float32.
 # From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
 # would hide all other motion. Weight decay moves a mask, but true weights can be large too.
 _MASK, _STILL_MASK = 1e7, 100
+# Vectors may outpace the matrices by this factor. Any more is the leap of one that began at zero.
+_VECTORS_LEAD = 4
 MATRIX = 256  # In elements. A smaller one may be the biases of attention heads.
 
 
@@ -55,10 +57,11 @@ class Motion:
         self.shapes = [behind.shape for _, behind in inexact]
         self.elements = jnp.array([float(behind.size) for _, behind in inexact], jnp.float32)
         self.is_matrix = jnp.array([len(shape) > 1 for shape in self.shapes], bool)
-        self.gap_by_size = jnp.sum(jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes))
-        self.known = (self.gap_by_size > 0) & jnp.isfinite(self.gap_by_size)
+        self.gaps_by_sizes = jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes)
+        gap_by_size = self.gaps_by_sizes.sum()
+        self.known = (gap_by_size > 0) & jnp.isfinite(gap_by_size)
         overlap = jnp.where(self.known, jnp.abs(self.overlaps.sum()), 0)
-        self.cosine = overlap / jnp.where(self.known, self.gap_by_size, 1)
+        self.cosine = overlap / jnp.where(self.known, gap_by_size, 1)
         self.measured = self.known & sampled  # Until the average is sampled, there is no spread.
         # Params that have all blown up to the size of a mask have no gap either.
         self.at_rest = sampled & (self.gaps.sum() == 0) & (self.sizes.sum() > 0)
@@ -68,9 +71,9 @@ class Motion:
 
         The size leaves out frozen leaves, and is not fooled by small initial weights.
         """
-        gap, both = (jnp.where(self.known, x, 1) for x in (self.gaps.sum(), self.gap_by_size))
-        # `gap / both` is the relative motion of the leaves that move most.
-        least_motion = jnp.maximum(corrections.sluggish * gap / both, _TINY)
+        gap = jnp.where(self.known, self.gaps.sum(), 1)
+        pace = jnp.minimum(self._pace(True), _VECTORS_LEAD * self._pace(self.is_matrix))
+        least_motion = jnp.maximum(corrections.sluggish * pace, _TINY)
         wandering = self._wandering(corrections)
 
         def against(squared_size: jax.Array) -> jax.Array:
@@ -91,6 +94,12 @@ class Motion:
         """
         matrices = self.is_matrix & (self.counts >= MATRIX) & (self.gaps > 0)
         return self.typical(matrices & corrections.heed_matrices) * self._wandering(corrections)
+
+    def _pace(self, among: Any) -> jax.Array:
+        """The relative motion of those of these leaves that move most; vast if none does."""
+        gap, both = (jnp.where(among, x, 0).sum() for x in (self.gaps, self.gaps_by_sizes))
+        moves = self.known & (both > 0)
+        return jnp.where(moves, gap / jnp.where(moves, both, 1), 1 / _TINY)
 
     def _wandering(self, corrections: Corrections) -> jax.Array:
         """Discounts motion from or to the origin: params that grow or shrink have no set size."""

@@ -11,7 +11,7 @@ from nmlr._controller import Controller, build
 from nmlr._rule import REVERT, Rule, Verdict
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
-from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, LEAST_SPREAD, Check, Design
+from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, Check, Design
 from nmlr.rules.auto_search import search
 from nmlr.rules.auto_setbacks import Circumstances, Values, climb_under_way, to_beat
 from nmlr.rules.auto_tracking import track
@@ -136,7 +136,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         floor = jnp.where(exempt, 0, more * by_matrix)
         spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
         spread = spread if design.heed_spread else optax.tree.zeros_like(spread)
-        spread, mark = _trees.computed_once((spread.at_least(LEAST_SPREAD), mark))
+        spread, mark = _trees.computed_once((spread, mark))
         check = Check(values, mark, spread, scale, step, total_steps, run)
         state, decision, scale, done = _trees.select(
             state.searching, search(design, state, check), track(design, state, check)

@@ -11,7 +11,12 @@ from nmlr.rules.auto_pacing import Pace
 from nmlr.rules.auto_setbacks import Circumstances, Values
 
 HISTORY = 3
-LARGEST_SCALE, LEAST_SPREAD = 2.0**24, 1e-20
+LARGEST_SCALE = 2.0**24
+
+
+def room(target: float, spread: jax.Array) -> jax.Array:
+    """By what factor the spread may grow; finite even for params at rest."""
+    return target / jnp.maximum(spread, 1e-20)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from nmlr._rule import Verdict, action
-from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, LEAST_SPREAD, Check, Design
+from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, Check, Design, room
 from nmlr.rules.auto_pacing import has_long_trials
 from nmlr.rules.auto_setbacks import STILL, differs, exceeds
-from nmlr.rules.nonmonotone import latest, open_window
+from nmlr.rules.nonmonotone import open_window
 
 if TYPE_CHECKING:
     from nmlr.rules.auto import AutoState
@@ -21,12 +21,12 @@ _LEAP, _STRIDE = 16.0, 4.0  # The largest factors: while the value is idle, and 
 
 
 def search(design: Design, state: AutoState, check: Check) -> Verdict:
-    value, best = check.values.value, check.values.best
+    value, previous, _, best, baseline = check.values
     mark, spread, scale = check.mark, check.spread, check.scale
     record_scale = jnp.where(value < mark, scale, state.record_scale)
-    gain = state.baseline - jnp.minimum(best, value)
-    learning = gain > _LEARNING * jnp.abs(state.baseline)
-    idle = ~learning & ~differs(value, latest(state.window))
+    gain = baseline - jnp.minimum(best, value)
+    learning = gain > _LEARNING * jnp.abs(baseline)
+    idle = ~learning & ~differs(value, previous)
     failed = exceeds(value, mark)
     # A failure before any learning may be a fluke or too high a start: try once more.
     ends = failed & (record_scale > 0) & (learning | state.failed_once)
@@ -35,7 +35,7 @@ def search(design: Design, state: AutoState, check: Check) -> Verdict:
     if design.heed_small_gains:
         # A loss that is mostly noise or a constant never gains `_LEARNING`. But while the gains
         # keep pace with the rate, the params may only be growing into their size.
-        slowing = best - value <= (state.baseline - best) / 2
+        slowing = best - value <= (baseline - best) / 2
         strayed |= slowing & (spread.certain > design.search_spread)
     ends |= strayed | ~in_time
     # Even if the value fell: the harm of straying shows only later.
@@ -43,12 +43,12 @@ def search(design: Design, state: AutoState, check: Check) -> Verdict:
     if design.restart and has_long_trials(check.total_steps):
         undone |= _is_futile(check) & ~ends
 
-    room = design.search_spread / spread.relative
-    stride = jnp.clip(room / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
+    headroom = room(design.search_spread, spread.relative)
+    stride = jnp.clip(headroom / 4, 2, jnp.where(idle, _LEAP, _STRIDE))
     onward = jnp.where(failed, 1 / 8, jnp.where(state.failed_once, 2, stride))
     # On a plateau records are chance, and only the failure tells where the limit is.
     backed_off = jnp.maximum(record_scale, scale / 4) / 2
-    settled = jnp.where(failed, backed_off, scale * jnp.clip(room / 2, 0.25, 1))
+    settled = jnp.where(failed, backed_off, scale * jnp.clip(headroom / 2, 0.25, 1))
     next_scale = jnp.where(ends, settled, scale * onward)
     state = state._replace(
         window=open_window(jnp.where(undone, best, value), HISTORY),
@@ -66,6 +66,6 @@ def _is_futile(check: Check) -> jax.Array:
     """
     value, _, _, best, baseline = check.values
     # Params at rest may be waiting for accumulated gradients, which a revert would drop.
-    stirred = (check.spread.undiscounted > LEAST_SPREAD) & (check.spread.undiscounted < STILL)
+    stirred = (check.spread.undiscounted > 0) & (check.spread.undiscounted < STILL)
     unchanged = (check.mark == best) & ~differs(jnp.minimum(best, value), baseline)
     return stirred & unchanged & ~check.run.pretrained & (check.scale < LARGEST_SCALE)

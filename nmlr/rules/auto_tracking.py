@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from nmlr._rule import Verdict, action
-from nmlr.rules.auto_design import HISTORY, Check, Design
-from nmlr.rules.auto_setbacks import differs, exceeds, excused_in_vain, retreat
-from nmlr.rules.nonmonotone import latest, record, worst
+from nmlr.rules.auto_design import HISTORY, Check, Design, room
+from nmlr.rules.auto_setbacks import Values, differs, exceeds, excused_in_vain, retreat
+from nmlr.rules.nonmonotone import record, worst
 
 if TYPE_CHECKING:
     from nmlr.rules.auto import AutoState
@@ -43,8 +43,8 @@ def track(design: Design, state: AutoState, check: Check) -> Verdict:
     most = jnp.where(stalled & open_ended, 1, jnp.where(state.failed_once, 1.5, 2))
     strayed = check.spread.relative
     if design.excuse_breakouts:
-        strayed *= _breakout_discount(state.baseline, best, value)
-    nudge = jnp.where(missed, 0.7, jnp.clip(design.track_spread / strayed, 0.75, most))
+        strayed *= _breakout_discount(check.values)
+    nudge = jnp.where(missed, 0.7, jnp.clip(room(design.track_spread, strayed), 0.75, most))
     factor = jnp.select([retreating, failed, steering], [retreat(value, best), 0.5, nudge], 1)
     state = state._replace(
         window=record(state.window, jnp.where(failed, best, value)),
@@ -65,15 +65,16 @@ def _falls_short(value: jax.Array, reference: jax.Array, open_ended: bool) -> ja
 
 def _shows_noise(design: Design, state: AutoState, check: Check) -> jax.Array:
     """Noise in the average makes its gains uneven; a run that lacks steps gains steadily."""
-    value, highest, previous = check.values.value, worst(state.window), latest(state.window)
+    (value, previous, _, best, _), highest = check.values, worst(state.window)
     falters = previous - value < _FALTERING * ((highest - previous) / (HISTORY - 1))
     # Early gains shrink fast at any noise.
     faltered = state.stalled | falters & ~check.before(design.search_until)
-    return faltered & ~differs(highest, jnp.minimum(check.values.best, value), _BRISK)
+    return faltered & ~differs(highest, jnp.minimum(best, value), _BRISK)
 
 
-def _breakout_discount(baseline: jax.Array, best: jax.Array, value: jax.Array) -> jax.Array:
+def _breakout_discount(values: Values) -> jax.Array:
     """Below 1 if this check gains more than all before it: to leave a plateau is not to stray."""
+    value, _, _, best, baseline = values
     gained = (value < best) & differs(value, best)
     earlier_share = (baseline - best) / jnp.where(gained, baseline - value, 1)
     return jnp.where(gained, jnp.clip(2 * earlier_share, 0.25, 1), 1)

@@ -15,7 +15,7 @@ import pytest
 import nmlr
 from benchmarks import cost_workloads, records, summary, workloads
 from benchmarks.__main__ import main
-from benchmarks.methods import METHODS
+from benchmarks.methods import METHODS, OPTIMIZERS
 from benchmarks.training import Trainer
 from benchmarks.workloads.base import sample
 
@@ -106,6 +106,20 @@ def test_a_task_to_memorise_holds_out_other_examples(name):
     assert len(set(inputs)) == len(inputs)
     assert len(workload.heldout[0]) == len(workload.test[0]) > 50
     assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
+
+
+@pytest.mark.parametrize("name", [*workloads.LONG_MEMORY, "refit"])
+def test_a_workload_fits_its_optimizer(corpus, name):
+    workload = workloads.build(name, workloads.Setup("quick", corpus))
+    params, statistics = jax.eval_shape(lambda: workload.init(0))
+    tx = OPTIMIZERS[workload.optimizer](0.1)
+
+    def step(params):
+        batch, key = sample(workload.train, 4), jax.random.key(0)
+        grads = jax.grad(workload.loss, has_aux=True)(params, statistics, batch, key)[0]
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+
+    assert jax.eval_shape(step, params) == params
 
 
 def test_the_answers_of_the_sequence_tasks_follow_from_their_inputs():

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
-from nmlr.rules.auto import Design
+from nmlr.rules.auto_design import Design
 from tests.core.verdicts import verdict
 from tests.support import letters, loss, optimised, scan, start, stepper, train
 

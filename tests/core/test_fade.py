@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
-from nmlr._spread import Corrections, Spread
-from nmlr._state import Traits
-from nmlr.rules.auto import _rule, designed
+from nmlr._spread import Corrections
+from nmlr.rules.auto import designed
 from nmlr.rules.auto_design import Design
 from nmlr.rules.auto_pacing import Pace
+from tests.core.verdicts import decide, opened
 from tests.support import optimised
 
 UNFADING = Design(pace=Pace(fade_push=False))
@@ -25,12 +25,10 @@ UNFADING = Design(pace=Pace(fade_push=False))
 @jax.jit
 def stalled_after_each(values, step=500, spread=0.058):
     """In tracking, within 1,000 steps. The first value opens the window; the baseline is 100."""
-    rule = _rule(Design(), 1000, False)
-    first = rule.init(values[0])._replace(searching=jnp.array(False), baseline=jnp.float32(100))
-    extras = jnp.int32(step), Spread(spread, spread, spread), 0.0, Traits(*jnp.zeros(3, bool))
+    first = opened(values[0], searching=False, baseline=100.0)
 
     def check(carry, value):
-        state = rule.decide(carry[0], value, carry[1], 1.0, *extras)[0]
+        state = decide(carry[0], value, carry[1], spread, step, 1000)[0]
         return (state, jnp.minimum(carry[1], value)), state.stalled
 
     return jax.lax.scan(check, (first, values[0]), values[1:])[1]

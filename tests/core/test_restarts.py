@@ -1,5 +1,7 @@
 """`auto` starts again after a trial that was too slow to change anything."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,7 +28,7 @@ from tests.support import scan
     ids=["futile", "negative", "gains", "has gained", "excused", "moves", "accumulating"],
 )
 def test_only_a_trial_that_hardly_moves_the_params_or_the_value_is_undone(values, spread, expected):
-    assert verdict(jnp.float32(values), spread, 90, 9000, True) == expected
+    assert verdict(values, spread, 90, 9000, True) == expected
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,7 @@ def test_only_a_trial_that_hardly_moves_the_params_or_the_value_is_undone(values
     ids=["the search is over", "pretrained", "short trials"],
 )
 def test_when_a_futile_trial_stands(step, total_steps, pretrained):
-    values = jnp.float32([10, 10, 9.95])
+    values = 10, 10, 9.95
     assert verdict(values, 0.001, step, total_steps, True, pretrained=pretrained)[0] == nmlr.KEEP
 
 
@@ -50,12 +52,12 @@ def test_a_rate_that_no_scale_can_raise_enough_still_trains():
     assert nmlr.best_params(scan(step, w, tx.init(w), 2000)[1]) < 0.98
 
 
-@jax.jit
-def lamb_error(rate):
-    """The biases must grow from zero, and LAMB moves each leaf by a share of its size."""
+@functools.partial(jax.jit, static_argnums=0)
+def error_under(optimizer, rate, offset=0.0):
+    """The biases must grow from zero, and LAMB and LARS move each leaf by a share of its size."""
     keys = jax.random.split(jax.random.key(0), 3)
     x = jax.random.normal(keys[0], (2048, 4))
-    y = jnp.tanh(2 * x[:, 0]) + jnp.tanh(2 * x[:, 1])
+    y = jnp.tanh(2 * x[:, 0]) + jnp.tanh(2 * x[:, 1]) + offset
 
     def objective(params, rows=slice(None)):
         first, bias, second = params
@@ -66,7 +68,7 @@ def lamb_error(rate):
         updates, state = tx.update(jax.grad(objective)(params, rows), state, params)
         return optax.apply_updates(params, updates), state
 
-    tx = nmlr.auto(optax.lamb(rate), total_steps=1000, heldout_fn=objective)
+    tx = nmlr.auto(optimizer(rate), total_steps=1000, heldout_fn=objective)
     first, second = jax.random.normal(keys[1], (4, 32)) / 2, jax.random.normal(keys[2], (32,)) / 6
     params = first, jnp.zeros(32), second
     return nmlr.info(scan(step, params, tx.init(params), 1000)[1]).best_value
@@ -74,4 +76,9 @@ def lamb_error(rate):
 
 @given(st.floats(-7, 0))
 def test_lamb_grows_its_biases_from_any_starting_rate(exponent):
-    assert lamb_error(10.0**exponent) < 0.01
+    assert error_under(optax.lamb, 10.0**exponent) < 0.01
+
+
+def test_the_first_leap_of_a_bias_under_lars_does_not_end_the_search():
+    errors = [error_under(optax.lars, 10 ** (quarter / 4), 3.0) for quarter in range(-8, 13)]
+    assert max(errors) < 0.01

@@ -10,11 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
-from nmlr._spread import Spread
-from nmlr._state import Traits
-from nmlr.rules.auto import _rule
-from nmlr.rules.auto_design import Design
-from tests.core.verdicts import verdict
+from tests.core.verdicts import decide, opened, verdict
 from tests.support import scan
 
 START, GOAL = jnp.array([1.0, -1.0]), jnp.array([1.5, -0.5])
@@ -70,35 +66,24 @@ def test_the_run_gets_past_statistics_that_settle(kind, total_steps, momentum, e
     assert way_done(kind, 10.0**exponent, total_steps, momentum) > 0.99
 
 
-RULE = _rule(Design(), 100_000, False)
-
-
-@jax.jit
-def decide(state, value, best, spread, step=20_000, pretrained=False):
-    spreads, traits = Spread(*[spread] * 3), Traits(False, jnp.asarray(pretrained), False)
-    return RULE.decide(state, value, best, 1.0, jnp.int32(step), spreads, spread, traits)[:2]
-
-
 @pytest.mark.parametrize(
     ("best", "least", "total_steps", "factor"),
     [(9, 12.0, 10**5, 2), (9, 9.0, 10**5, 0.75), (5, 12.0, 10**5, 0.75), (9, 12.0, None, 0.75)],
     ids=["on a hump", "no rise", "has learnt", "no budget, so no climb"],
 )
 def test_a_matrix_may_stray_by_its_own_size_only_on_a_hump(best, least, total_steps, factor):
-    rule, no = _rule(Design(), total_steps, False), jnp.array(False)
-    state = rule.init(jnp.float32(10))._replace(searching=no, previous_heldout=least)
-    spread, traits = Spread(0.01, 0.01, 0.01), Traits(no, no, no)
+    state = opened(10, searching=False, previous_heldout=least)
     value, best = jnp.float32([best - 0.01, best])
-    assert rule.decide(state, value, best, 1.0, jnp.int32(20_000), spread, 0.2, traits)[2] == factor
+    assert decide(state, value, best, 0.01, 20_000, total_steps, by_matrix=0.2)[2] == factor
 
 
-def decisions(searching, spread, baseline, *values, **circumstances):
+def decisions(searching, spread, baseline, *values, step=20_000, **found):
     """`spread` is one for all values, or one for each."""
     best = jnp.float32(baseline)
-    state, seen = RULE.init(best)._replace(searching=jnp.array(searching)), ""
+    state, seen = opened(best, searching=searching), ""
     values = jnp.array(values, jnp.float32)
     for value, strayed in zip(values, jnp.full_like(values, jnp.array(spread)), strict=True):
-        state, decision = decide(state, value, best, strayed, **circumstances)
+        state, decision, _ = decide(state, value, best, strayed, step, 100_000, **found)
         best = best if decision == nmlr.REVERT else min(best, value)
         seen += "KCR"[decision]
     return seen
@@ -217,15 +202,14 @@ def test_a_network_that_memorises_first_comes_to_generalise(rate):
     ],
 )
 def test_with_little_gained_a_late_rise_cuts_the_rate_by_its_size(values, step, factor):
-    assert verdict(jnp.float32(values), 0.01, step, 9000, False)[1] == pytest.approx(factor, 1e-3)
+    assert verdict(values, 0.01, step, 9000, False)[1] == pytest.approx(factor, 1e-3)
 
 
 @pytest.mark.parametrize(("has_statistics", "decision"), [(False, nmlr.REVERT), (True, nmlr.KEEP)])
 def test_late_excuses_hold_only_for_statistics(has_statistics, decision):
-    rule, no = _rule(Design(), 9000, has_statistics), jnp.array(False)
-    state = rule.init(jnp.float32(10))._replace(searching=no, misses_in_a_row=jnp.int32(1))
-    extras = jnp.int32(6000), Spread(0.01, 0.01, 0.01), 0.0, Traits(no, no, no)
-    assert rule.decide(state, jnp.float32(12), jnp.float32(10), 1.0, *extras)[1] == decision
+    state = opened(10, searching=False, misses_in_a_row=1)
+    value, best = jnp.float32([12, 10])
+    assert decide(state, value, best, 0.01, 6000, 9000, has_statistics)[1] == decision
 
 
 @jax.jit

@@ -79,3 +79,11 @@ def test_the_certain_spread_counts_a_small_vector_as_ones():
 def test_the_undiscounted_spread_is_small_only_if_the_motion_is(mean, param, sampled, expected):
     spread = read(jnp.float32(mean), jnp.float32(param), Corrections(), sampled).spread
     assert (spread.relative, spread.undiscounted) == pytest.approx((0, expected), 1e-3)
+
+
+@given(st.floats(-5, -3))
+def test_a_bias_that_leaps_from_zero_does_not_make_the_matrices_sluggish(log_creep):
+    means, creep = [jnp.ones((32, 32)), jnp.full(32, 0.01)], 10.0**log_creep
+    # Over the matrix's size. Over its own, the bias strays by 0.3.
+    expected = (creep**2 + 0.003**2 / 32) ** 0.5
+    assert spread_of([creep * SIGNS, 0.003 * SIGNS[0]], means) == pytest.approx(expected, 0.01)
