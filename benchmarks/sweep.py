@@ -40,8 +40,10 @@ def sweep(jobs: list[Job], setup: Setup, seeds: int, folder: Path, workers: int)
         try:
             for future in concurrent.futures.as_completed(futures):
                 bar.update(future.result())
-        finally:
-            pool.shutdown(cancel_futures=True)
+        except BaseException:
+            # To wait for the other jobs could take hours, and each finished run is recorded.
+            pool.terminate_workers()
+            raise
 
 
 def _start(free_cores: Any) -> None:

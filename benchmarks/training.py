@@ -70,10 +70,7 @@ class Trainer:
             (params, statistics), state = carry
             batch = tuple(array[order[index]] for array in train)
             batch = jax.lax.with_sharding_constraint(batch, self.evaluation.by_example)
-            key = jax.random.fold_in(jax.random.key(seed), index)
-            grads, statistics = jax.grad(self.workload.loss, has_aux=True)(
-                params, statistics, batch, key
-            )
+            grads, statistics = self.workload.gradients((params, statistics), batch, seed, index)
             if self.method.in_step:
                 updates, state = tx.update(
                     grads, state, params, heldout_fn=heldout_fn, model_state=statistics

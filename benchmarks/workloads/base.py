@@ -55,6 +55,11 @@ class Workload:
     checked: Callable[..., jax.Array] | None = None
     more_scores: Callable[[Model], dict[str, float]] = lambda model: {}
 
+    def gradients(self, model: Model, batch: Batch, seed: Any, step: Any) -> Model:
+        """Those of one training step, and the statistics after it."""
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        return jax.grad(self.loss, has_aux=True)(*model, batch, key)
+
 
 def evaluated(loss: Callable[..., tuple[jax.Array, Any]]) -> Callable[..., jax.Array]:
     """A workload's `loss` in evaluation, to be called as its `error` is."""
@@ -147,8 +152,7 @@ def _descend(stage: Workload, tx: Any, model: Model, train: Batch, order: Any, s
     def step(index: jax.Array, carry: Any) -> Any:
         (params, statistics), state = carry
         batch = tuple(array[order[index]] for array in train)
-        key = jax.random.fold_in(jax.random.key(seed), index)
-        grads, statistics = jax.grad(stage.loss, has_aux=True)(params, statistics, batch, key)
+        grads, statistics = stage.gradients((params, statistics), batch, seed, index)
         updates, state = tx.update(grads, state, params)
         return (optax.apply_updates(params, updates), statistics), state
 

@@ -115,8 +115,7 @@ def test_a_workload_fits_its_optimizer(corpus, name):
     tx = OPTIMIZERS[workload.optimizer](0.1)
 
     def step(params):
-        batch, key = sample(workload.train, 4), jax.random.key(0)
-        grads = jax.grad(workload.loss, has_aux=True)(params, statistics, batch, key)[0]
+        grads, _ = workload.gradients((params, statistics), sample(workload.train, 4), 0, 0)
         return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
 
     assert jax.eval_shape(step, params) == params
@@ -188,6 +187,13 @@ def test_a_sweep_resumes_and_reports(tmp_path):
     path.write_text(path.read_text()[:-20])
     with pytest.raises(SystemExit, match=r"cosine\.jsonl"):
         run("report", tmp_path)
+
+
+def test_an_error_in_one_job_ends_the_others(tmp_path):
+    jobs = ["--workloads", "fashion-mlp", "teacher", "--methods", "constant", "--seeds", 50]
+    with pytest.raises(SystemExit, match="--data must be a folder"):
+        run("sweep", *jobs, "--data", tmp_path / "none", "--workers", 2, "--out", tmp_path)
+    assert sum(len(records.read(path)) for path in tmp_path.glob("*/*.jsonl")) < 9 * 50
 
 
 def test_the_committed_tables_come_from_the_committed_records(tmp_path):

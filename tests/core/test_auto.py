@@ -344,9 +344,10 @@ def weak_signal(rate, seed):
 
 
 def test_noisy_first_steps_from_zero_do_not_end_the_search():
-    """About 6% of the runs miss this much anyway, and 9% if any spread can end the search."""
-    missed = [float(weak_signal(10.0 ** (-seed / 500), seed)) for seed in range(2000)]
-    assert sum(share >= 0.3 for share in missed) < 0.08 * len(missed)
+    """About 5% of the runs miss this much anyway, and 9% if any spread can end the search."""
+    seeds = jnp.arange(2000)
+    missed = optimised(jax.vmap(weak_signal.__wrapped__))(10.0 ** (-seeds / 500), seeds)
+    assert (missed >= 0.3).mean() < 0.08
 
 
 @given(st.floats(-4, -3), st.integers(0, 1000))
