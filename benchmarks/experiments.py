@@ -33,7 +33,7 @@ UNSEEN = (
     *("lion-gru", "lion-diffusion", "momentum-0.98"),
     *("resumed-mixer", "resumed-tanh", "resumed-pairs", "resumed-lstm", "grainy"),
     *("noisy-tanh", "noisy-images", "noisy-pairs", "noisy-delay"),
-    *LONG_MEMORY,
+    *("lamb-friedman", "lamb-diffusion", "ademamix-friedman", "ademamix-images"),
     *("resumed-counts", "resumed-factors"),
 )
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
@@ -44,7 +44,6 @@ HALF_BUDGET = ("newbob-kaldi-half", "newbob-speechbrain-half", "cosine-half")
 SHORT_PEERS = ("cosine", "schedule-free")
 SHORT_AUTOS = (
     "auto",
-    "auto-base",
     *(f"auto-no-{x}" for x in ("short-horizon", "caution", "limit", "early-push")),
 )
 PAPER_VARIANTS = ("J=1", "J=3", "J=4", "J=6", "J=7", "armijo", "no-revert", "training-chunk")
@@ -77,26 +76,22 @@ def _few(blind: str, *offsets: float) -> dict[str, tuple[float, ...]]:
 
 
 def _beside_cosine(blind: str) -> dict[str, tuple[float, ...]]:
-    return dict.fromkeys(("auto", "auto-base", blind), DECADES) | {"cosine": GRID_OFFSETS[1:-1]}
+    return dict.fromkeys(("auto", blind), DECADES) | {"cosine": GRID_OFFSETS[1:-1]}
 
 
 # For each kind of run that `auto` detects: the workloads, and the offsets for each method.
 KINDS = {
     "pretrained": (PRETRAINED, _few("auto-no-pretrained", -1.0, -0.5, 0.0, 0.5)),
-    "normalised": (
-        NORMALISED,
-        dict.fromkeys(("auto", "auto-base"), DECADES)
-        | _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5),
-    ),
+    "normalised": (NORMALISED, _few("auto-no-normalised", -1.5, -1.0, -0.5, 0.0, 0.5)),
     "transformers": (TRANSFORMERS, _beside_cosine("auto-no-warm-up")),
     "setbacks": (SETBACKS, _beside_cosine("auto-no-excuses")),
     "humps": (HUMPS, _beside_cosine("auto-no-climb")),
     "scales": (SCALES, _beside_cosine("auto-no-matrices")),
     "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
     "warm": (WARM_STARTS, _beside_cosine("auto-no-pretrained") | {"auto-pretrained": (0.0,)}),
-    "noise": (NOISY, _beside_cosine("auto-base") | {"schedule-free": GRID_OFFSETS[1:-1]}),
-    "memory": (LONG_MEMORY, _beside_cosine("auto-base")),
-    "near": (NEAR_OPTIMUM, _beside_cosine("auto-base")),
+    "noise": (NOISY, _beside_cosine("auto-no-fade") | {"schedule-free": GRID_OFFSETS[1:-1]}),
+    "memory": (LONG_MEMORY, _beside_cosine("auto-no-restarts")),
+    "near": (NEAR_OPTIMUM, _beside_cosine("auto-no-retreat")),
 }
 EXPERIMENTS = {
     "peers": [
@@ -105,13 +100,11 @@ EXPERIMENTS = {
         for method in ("nonmonotone", *TUNED_PEERS, *UNTUNED_PEERS, *HALF_BUDGET)
         + (ADAPTIVE_PEERS if workload in ("phones-sigmoid", "fashion-mlp") else ())
     ],
-    "auto": [
-        Job(workload, method) for workload in MAIN for method in ("auto", "auto-half", "auto-base")
-    ],
+    "auto": [Job(workload, method) for workload in MAIN for method in ("auto", "auto-half")],
     "ablation": [
         Job(workload, method, (-2.0, 0.0, 2.0))
         for workload in (*ABLATED, "n-grams", "deep", "clicks")
-        for method in ("auto", "auto-base", *ABLATIONS, "auto-open-ended")
+        for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
     **{

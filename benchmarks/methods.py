@@ -158,10 +158,10 @@ ABLATIONS = {
     "auto-no-limit": Design(pace=Pace(limit=math.inf)),
     "auto-no-push": Design(pace=Pace(push=0.0)),
     "auto-no-early-push": Design(pace=Pace(prompt_warmup=800)),
+    "auto-no-fade": Design(pace=Pace(fade_push=False)),
     "auto-no-anneal": Design(pace=Pace(anneal_over=0.0)),
 }
 VARIANTS = {
-    "auto-base": Design(),
     **ABLATIONS,
     "auto-pretrained": Design(corrections=Corrections(pretrained=True)),
     "auto-no-pretrained": Design(corrections=Corrections(pretrained=False)),
@@ -169,23 +169,17 @@ VARIANTS = {
     "auto-no-warm-up": Design(transformer_start=1.0),
     "auto-no-excuses": Design(excuse_setbacks=False),
     "auto-no-climb": Design(climb_until=0.0),
+    "auto-no-restarts": Design(restart=False),
+    "auto-no-retreat": Design(retreat_from=1.0),
     "auto-no-slow": Design(
         slow_straight_steps=Design.straight_steps, pace=Pace(slow_push=Pace().push)
     ),
 }
 
-
-def _variant(design: Design) -> Method:
-    """All variants lack the restarts, the fade and the retreat. `auto-base` lacks nothing else."""
-    pace = design.pace._replace(fade_push=False)
-    base = dataclasses.replace(design, restart=False, pace=pace, retreat_from=1.0)
-    return auto(functools.partial(designed, base))
-
-
 METHODS = {
     "auto": auto(nmlr.auto),
     "auto-open-ended": auto(nmlr.auto, budgeted=False),
-    **{name: _variant(design) for name, design in VARIANTS.items()},
+    **{name: auto(functools.partial(designed, design)) for name, design in VARIANTS.items()},
     "nonmonotone": controlled(nmlr.nonmonotone),
     "newbob-kaldi": controlled(nmlr.newbob, CHECKS // 2, variant="kaldi"),
     "newbob-speechbrain": controlled(nmlr.newbob, CHECKS // 2, variant="speechbrain"),

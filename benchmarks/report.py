@@ -41,7 +41,6 @@ def write(folder: Path, out: Path) -> Path:
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "Small batches: nats": tables.one_kind(results, "noise"),
-        "auto against its base": tables.against_the_base(results),
         "Published models: nats": tables.one_kind(results, "pretrained"),
         "Warm starts": tables.one_kind(results, "warm"),
         "Normalised networks": tables.one_kind(results, "normalised"),

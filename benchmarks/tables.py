@@ -50,18 +50,6 @@ def auto_against_a_sweep(results: Results) -> Rows:
         }
 
 
-def against_the_base(results: Results) -> Rows:
-    for name, methods in _having(results, "auto", "auto-base"):
-        auto, without = methods["auto"], methods["auto-base"]
-        change = (auto.test.mean() - without.test.mean()) / abs(without.test.mean())
-        yield {
-            "workload": name,
-            "auto-base, median rate": spread(median(without)),
-            "auto, median rate": versus(median(auto), median(without)),
-            "auto, mean of all runs": f"{change:+.1%}",
-        }
-
-
 def half_the_steps(results: Results) -> Rows:
     for name, methods in _having(results, "auto-half", *plan.NEWBOBS, *plan.HALF_BUDGET):
         newbob, half = tuned(methods[best_of(methods, plan.NEWBOBS)]), methods["auto-half"]
@@ -84,7 +72,7 @@ def untuned(results: Results) -> Rows:
 
 
 def ablation(results: Results) -> Rows:
-    variants = ("auto", "auto-base", *ABLATIONS, "auto-open-ended")
+    variants = ("auto", *ABLATIONS, "auto-open-ended")
     complete = dict(_having(results, *variants))
     for variant in variants if complete else ():
         row = {"variant": variant}
