@@ -65,6 +65,7 @@ class Motion:
         self.measured = self.known & sampled  # Until the average is sampled, there is no spread.
         # Params that have all blown up to the size of a mask have no gap either.
         self.at_rest = sampled & (self.gaps.sum() == 0) & (self.sizes.sum() > 0)
+        self.pace = jnp.minimum(self._pace(True), _VECTORS_LEAD * self._pace(self.is_matrix))
 
     def spread(self, corrections: Corrections) -> Spread:
         """The distance of the params from their average, over the size of the average.
@@ -72,8 +73,7 @@ class Motion:
         The size leaves out frozen leaves, and is not fooled by small initial weights.
         """
         gap = jnp.where(self.known, self.gaps.sum(), 1)
-        pace = jnp.minimum(self._pace(True), _VECTORS_LEAD * self._pace(self.is_matrix))
-        least_motion = jnp.maximum(corrections.sluggish * pace, _TINY)
+        least_motion = jnp.maximum(corrections.sluggish * self.pace, _TINY)
         wandering = self._wandering(corrections)
 
         def against(squared_size: jax.Array) -> jax.Array:

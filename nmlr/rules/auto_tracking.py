@@ -65,7 +65,8 @@ def _falls_short(value: jax.Array, reference: jax.Array, open_ended: bool) -> ja
 
 def _shows_noise(design: Design, state: AutoState, check: Check) -> jax.Array:
     """Noise in the average makes its gains uneven; a run that lacks steps gains steadily."""
-    (value, previous, _, best, _), highest = check.values, worst(state.window)
+    value, previous, _, best, _ = check.values
+    highest = worst(state.window)
     falters = previous - value < _FALTERING * ((highest - previous) / (HISTORY - 1))
     # Early gains shrink fast at any noise.
     faltered = state.stalled | falters & ~check.before(design.search_until)

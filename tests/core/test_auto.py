@@ -322,7 +322,6 @@ def test_straying_while_the_gains_are_small(value, certain, decision):
     assert verdict((1000.0, 999.0, value), 0.1, 5000, 100_000, True, certain=certain)[0] == decision
 
 
-@optimised
 def weak_signal(rate, seed):
     """The share of the possible gain that a short logistic regression from zero misses."""
     truth = 0.1 * jnp.sin(jnp.arange(10.0))
@@ -346,11 +345,12 @@ def weak_signal(rate, seed):
 def test_noisy_first_steps_from_zero_do_not_end_the_search():
     """About 5% of the runs miss this much anyway, and 9% if any spread can end the search."""
     seeds = jnp.arange(2000)
-    missed = optimised(jax.vmap(weak_signal.__wrapped__))(10.0 ** (-seeds / 500), seeds)
+    missed = optimised(jax.vmap(weak_signal))(10.0 ** (-seeds / 500), seeds)
     assert (missed >= 0.3).mean() < 0.08
 
 
 @given(st.floats(-4, -3), st.integers(0, 1000))
 def test_low_starts_on_a_weak_signal_gain_most_of_it_on_average(exponent, seed):
     """A search that ends at once leaves these rates too low. Single runs miss up to 0.7 anyway."""
-    assert sum(weak_signal(10.0**exponent, seed + i) for i in range(21)) / 21 < 0.3
+    missed = optimised(weak_signal)
+    assert sum(missed(10.0**exponent, seed + i) for i in range(21)) / 21 < 0.3

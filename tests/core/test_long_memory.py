@@ -1,4 +1,4 @@
-"""`auto` starts again after a trial that was too slow to change anything."""
+"""`auto` under optimizers that remember their first steps: its restarts, LAMB and LARS."""
 
 import functools
 
