@@ -325,11 +325,14 @@ def test_straying_while_the_gains_are_small(value, certain, decision):
 def weak_signal(rate, seed):
     """The share of the possible gain that a short logistic regression from zero misses."""
     truth = 0.1 * jnp.sin(jnp.arange(10.0))
+    # All runs read one pool of examples; to draw each batch would take most of their time.
+    keys = jax.random.split(jax.random.key(0))
+    inputs = jax.random.normal(keys[0], (2**18, 10))
+    pool = inputs, jax.random.logistic(keys[1], (len(inputs),)) < inputs @ truth
+    starts = jax.random.randint(jax.random.key(seed), (300,), 0, len(inputs) - 64)
 
     def step(w, state):
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.num_updates))
-        x = jax.random.normal(keys[0], (64, 10))
-        y = jax.random.logistic(keys[1], (64,)) < x @ truth
+        x, y = (jax.lax.dynamic_slice_in_dim(part, starts[state.num_updates], 64) for part in pool)
         updates, state = tx.update(x.T @ (jax.nn.sigmoid(x @ w) - y) / 64, state, w)
         return w + updates, state
 
@@ -343,14 +346,18 @@ def weak_signal(rate, seed):
 
 
 def test_noisy_first_steps_from_zero_do_not_end_the_search():
-    """About 5% of the runs miss this much anyway, and 9% if any spread can end the search."""
+    """About 2% of the runs miss this much anyway, and 7% if any spread can end the search."""
     seeds = jnp.arange(2000)
     missed = optimised(jax.vmap(weak_signal))(10.0 ** (-seeds / 500), seeds)
-    assert (missed >= 0.3).mean() < 0.08
+    assert (missed >= 0.3).mean() < 0.04
+
+
+@optimised
+def mean_missed(rate, seeds):
+    return jax.vmap(weak_signal, (None, 0))(rate, seeds).mean()
 
 
 @given(st.floats(-4, -3), st.integers(0, 1000))
 def test_low_starts_on_a_weak_signal_gain_most_of_it_on_average(exponent, seed):
     """A search that ends at once leaves these rates too low. Single runs miss up to 0.7 anyway."""
-    missed = optimised(weak_signal)
-    assert sum(missed(10.0**exponent, seed + i) for i in range(21)) / 21 < 0.3
+    assert mean_missed(10.0**exponent, seed + jnp.arange(21)) < 0.3
