@@ -89,7 +89,11 @@ KINDS = {
     "scales": (SCALES, _beside_cosine("auto-no-matrices")),
     "momentum": (SLOW_MOMENTUM, _beside_cosine("auto-no-slow")),
     "warm": (WARM_STARTS, _beside_cosine("auto-no-pretrained") | {"auto-pretrained": (0.0,)}),
-    "noise": (NOISY, _beside_cosine("auto-no-fade") | {"schedule-free": GRID_OFFSETS[1:-1]}),
+    "noise": (
+        NOISY,
+        _beside_cosine("auto-no-fade")
+        | {"auto-no-long-average": DECADES, "schedule-free": GRID_OFFSETS[1:-1]},
+    ),
     "memory": (LONG_MEMORY, _beside_cosine("auto-no-restarts")),
     "near": (NEAR_OPTIMUM, _beside_cosine("auto-no-retreat")),
 }

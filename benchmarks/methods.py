@@ -159,6 +159,7 @@ ABLATIONS = {
     "auto-no-push": Design(pace=Pace(push=0.0)),
     "auto-no-early-push": Design(pace=Pace(prompt_warmup=800)),
     "auto-no-fade": Design(pace=Pace(fade_push=False)),
+    "auto-no-long-average": Design(pace=Pace(long_average=False)),
     "auto-no-anneal": Design(pace=Pace(anneal_over=0.0)),
 }
 VARIANTS = {

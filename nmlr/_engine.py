@@ -109,7 +109,8 @@ class Engine:
         ledger = state.ledger.unpacked()
         scale, reverting = ledger.rate_scale, ledger.revert_steps_left > 0
         if self.pacing and self.pacing.envelope:
-            envelope = self.pacing.envelope(state.num_updates).astype(scale.dtype)
+            envelope = self.pacing.envelope(state.num_updates, ledger, state.rule_state)
+            envelope = envelope.astype(scale.dtype)
             state, scale = state._replace(envelope=envelope), scale * envelope
         scaled = _steps.scaled(step, params, scale)
         if self.pacing and self.pacing.tempering:

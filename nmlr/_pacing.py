@@ -38,7 +38,7 @@ class Pacing(NamedTuple):
       due: Whether this call checks; it is also given the rule's state.
       sampling: With it, checks judge a running average and not the params themselves.
       tempering: See `Tempering`.
-      envelope: A factor on the scale.
+      envelope: A factor on the scale; it is also given the ledger and the rule's state.
       first_scale: The scale before the first check.
       heeds_momentum: Whether `init` finds out if the inner optimizer has any.
       corrections: To the spread, for a rule that asks for it.
@@ -47,7 +47,7 @@ class Pacing(NamedTuple):
     due: Callable[[jax.Array, Any], jax.Array]
     sampling: Sampling | None = None
     tempering: Tempering | None = None
-    envelope: Callable[[jax.Array], jax.Array] | None = None
+    envelope: Callable[[jax.Array, Ledger, Any], jax.Array] | None = None
     first_scale: float = 1.0
     heeds_momentum: bool = False
     corrections: Corrections = Corrections()

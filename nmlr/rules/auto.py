@@ -26,7 +26,7 @@ class AutoState(NamedTuple):
     searching: jax.Array
     failed_once: jax.Array
     misses_in_a_row: jax.Array
-    stalled: jax.Array  # With a budget, it fades the push. Without, it ends the rate's rise.
+    stalled: jax.Array  # With a budget, it marks a noisy run. Without, it ends the rate's rise.
 
 
 def auto(

@@ -47,10 +47,12 @@ class Pace(NamedTuple):
     limit: float = 0.03
     anneal_over: float = 0.5  # A share of the budget.
     fade_push: bool = True
+    long_average: bool = True
 
 
 def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
     short = _search_interval(total_steps)
+    anneals = bool(total_steps and pace.anneal_over)
 
     def due(step: jax.Array, rule_state: Any) -> jax.Array:
         if total_steps is None:  # From 1/16 to 1/8 of the steps so far apart.
@@ -64,8 +66,24 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
     def stride(step: jax.Array) -> jax.Array:
         return _power_of_two_below(horizon(total_steps, step) / 4)
 
+    def share_left(step: jax.Array) -> jax.Array:
+        """Of the annealing."""
+        assert total_steps is not None
+        left = (total_steps - (step - 1)).astype(jnp.float32)
+        return jnp.clip(left / (pace.anneal_over * total_steps), 0, 1)
+
+    def envelope(step: jax.Array, ledger: Ledger, rule_state: Any) -> jax.Array:
+        left = share_left(step)
+        # A long average gains little from params that have all but stopped.
+        gentle = _is_noisy(ledger, rule_state) & pace.long_average
+        return jnp.where(gentle, left * (2 - left), left)
+
     def weights(step: jax.Array, ledger: Ledger, rule_state: Any) -> tuple[jax.Array, jax.Array]:
         weight = stride(step).astype(float) / horizon(total_steps, step)
+        # Only while annealing: until then, the spread from this average steers the rate.
+        left = share_left(step) if anneals else 1
+        quieting = _is_noisy(ledger, rule_state) & (left < 1)
+        weight = jnp.where(quieting & pace.long_average, weight / 2, weight)
         half = _HANDOVER if total_steps is None else total_steps / 2
         prompt = has(ledger, INNER_PROMPT)
         warmup = jnp.where(prompt, max(pace.prompt_warmup, half), max(_HANDOVER, half))
@@ -73,12 +91,8 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         # The lead is taken after the sample, which has closed a share `weight` of it.
         push = jnp.where(traits(ledger).slow_momentum, pace.slow_push, pace.push)
         multiple = push * warmed * weight / (1 - weight)
-        if annealing and pace.fade_push:
-            # It carries the noise of earlier steps on, which a falling rate could not take back.
-            # Weights that are held to a small spread gather little of it.
-            fades = rule_state.stalled & ~has(ledger, PRETRAINED | ADAPTED)
-            left = annealing(step).astype(multiple.dtype)
-            multiple = jnp.where(fades, multiple * left, multiple)
+        # It carries the noise of earlier steps on, which a falling rate could not take back.
+        multiple *= jnp.where(quieting & pace.fade_push, left, 1).astype(multiple.dtype)
         if total_steps is not None:
             multiple = jnp.where(step < total_steps, multiple, 0)
         return weight, multiple
@@ -87,16 +101,16 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
         # It fades, since in the noise of a long run one gradient cannot tell which way is up.
         return jnp.minimum(1, step.astype(float) / _HANDOVER) ** 2
 
-    def envelope(step: jax.Array) -> jax.Array:
-        assert total_steps is not None
-        left = (total_steps - (step - 1)).astype(jnp.float32)
-        return jnp.clip(left / (pace.anneal_over * total_steps), 0, 1)
-
-    annealing = envelope if total_steps and pace.anneal_over else None
+    annealing = envelope if anneals else None
     sampling = Sampling(lambda step: step & (stride(step) - 1) == 0, weights)
     cautious = not last_link and (total_steps or math.inf) <= pace.caution_within
     tempering = Tempering(uphill if cautious else None, pace.limit, _LEAK)
     return Pacing(due, sampling, tempering, annealing, pace.first_scale, not last_link)
+
+
+def _is_noisy(ledger: Ledger, rule_state: Any) -> jax.Array:
+    # Weights that are held to a small spread gather little noise.
+    return rule_state.stalled & ~has(ledger, PRETRAINED | ADAPTED)
 
 
 def _search_interval(total_steps: int | None) -> int:
