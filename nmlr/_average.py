@@ -14,7 +14,8 @@ def with_sample(average: Average, model: Model, weight: jax.Array) -> Average:
     """A plain mean until a sample's share falls to `weight`, and an exponential one from then."""
     count = average.num_samples + 1
     weight = jnp.maximum(weight, 1 / count.astype(weight.dtype))
-    blend = functools.partial(_blend, weight=weight, first=count == 1)
+    weight, first = _trees.computed_once((weight, count == 1))
+    blend = functools.partial(_blend, weight=weight, first=first)
     mean = average.mean_model
     return Average(count, jax.tree.map(blend, mean, _trees.cast_like(mean, model)))
 

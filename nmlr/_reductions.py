@@ -17,8 +17,13 @@ def is_small(leaf: Any) -> bool:
     return jnp.size(leaf) <= 2**16
 
 
+def is_tiny(leaf: Any) -> bool:
+    """Whether a copy of it costs less than the buffers that a fused reduction adds to each step."""
+    return jnp.size(leaf) <= 2**12
+
+
 def any_element(mask: jax.Array) -> jax.Array:
-    if mask.size <= 2**12:  # Cheaper to store than the buffers that a second operand adds.
+    if is_tiny(mask):
         return mask.any()
     some, none = jax.lax.reduce(
         (mask, ~mask), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), range(mask.ndim)

@@ -50,10 +50,9 @@ class Motion:
         params, mean = jax.lax.stop_gradient((params, mean))
         pairs = zip(jax.tree.leaves(params), jax.tree.leaves(mean), strict=True)
         inexact = [(param, behind) for param, behind in pairs if _trees.is_inexact(param)]
-        sums = [(*_products(param, behind), _usual_size(behind)) for param, behind in inexact]
-        self.gaps, self.sizes, self.overlaps, self.fourths, self.counts, self.usual = (
-            jnp.array([s[i] for s in sums], jnp.float32) for i in range(6)
-        )
+        sums = _trees.tabulate(_products, inexact) if inexact else jnp.zeros((0, 5), jnp.float32)
+        self.gaps, self.sizes, self.overlaps, self.fourths, self.counts = sums.T
+        self.usual = jnp.array([_usual_size(behind) for _, behind in inexact], jnp.float32)
         self.shapes = [behind.shape for _, behind in inexact]
         self.elements = jnp.array([float(behind.size) for _, behind in inexact], jnp.float32)
         self.is_matrix = jnp.array([len(shape) > 1 for shape in self.shapes], bool)

@@ -71,6 +71,28 @@ def shapes(tree: Any) -> list[tuple[int, ...]]:
     return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
+def tabulate(measure: Callable[..., list[jax.Array]], rows: list[tuple[Any, ...]]) -> jax.Array:
+    """The scalars of `measure(*row)`, as a table with a line for each row of leaves.
+
+    Tiny leaves of one type are stacked and measured together. A kernel for each would add to the
+    compile time, and its buffers to every step.
+    """
+    groups: dict[Any, list[int]] = {}
+    for index, row in enumerate(rows):
+        kind = tuple(map(jax.typeof, row)) if _reductions.is_tiny(row[0]) else index
+        groups.setdefault(kind, []).append(index)
+
+    def lines(group: list[int]) -> jax.Array:
+        if len(group) == 1:
+            return jnp.stack(measure(*rows[group[0]]))[None]
+        stacks = map(jnp.stack, zip(*(rows[index] for index in group), strict=True))
+        return jnp.stack(jax.vmap(measure)(*stacks), axis=1)
+
+    order = [index for group in groups.values() for index in group]
+    places = sorted(range(len(rows)), key=order.__getitem__)
+    return computed_once(jnp.concatenate([*map(lines, groups.values())])[jnp.array(places)])
+
+
 def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
     """Whether `test`, which may return a mask, holds in any floating-point leaf.
 

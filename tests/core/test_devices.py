@@ -17,6 +17,8 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import nmlr
+from nmlr._reading import read
+from nmlr._spread import Corrections
 from tests.support import at_full_rate, data, each_rule, loss, main_rules, scan, start, unstable
 
 CPUS = jax.devices("cpu")
@@ -116,6 +118,16 @@ def test_sharded_params_are_never_gathered(rule, kind, shape, gathered):
         assert set(re.findall(r"(\w+\[[\d,]*\])\S* all-gather", program)) <= gathered
         for leaf in jax.tree.leaves((state, nmlr.best_params(state), tx.check(w, state, 9.0))):
             assert leaf.shape != shape or leaf.sharding.is_equivalent_to(sharding, 2)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_tiny_leaves_of_one_shape_may_be_sharded_differently(kind):
+    mean, params = np.random.default_rng(0).normal(size=(2, 5, 8, 8)).astype("float32")
+    specs = [P("data"), P(), P(None, "data"), P("data"), P()]
+    expected = jax.device_get(read(list(mean), list(params), Corrections()))
+    with jax.set_mesh(mesh_of(kind)):
+        got = read(*(jax.device_put(list(x), specs) for x in (mean, params)), Corrections())
+    chex.assert_trees_all_close(jax.device_get(got), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

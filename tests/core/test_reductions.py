@@ -1,5 +1,7 @@
 """The fused reductions agree with NumPy's, and spare the step its scratch memory."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import nmlr
 from nmlr._reductions import any_element, total
+from nmlr._trees import tabulate
 
 SHAPES = st.sampled_from([(), (0,), (7,), (3, 0), (2, 3, 5), (300, 300), (100_000,)])
 
@@ -24,6 +27,27 @@ def test_total(shape, seed):
 def test_any_element(shape, index):
     mask = np.arange(np.prod(shape)).reshape(shape) == index**3
     assert any_element(jnp.asarray(mask)) == mask.any()
+
+
+@given(st.lists(st.sampled_from([(), (0,), (7,), (2, 3), (70, 70)]), min_size=1, max_size=8))
+def test_each_line_of_a_table_is_that_of_its_own_leaves(shapes):
+    rows = [(np.full(shape, i + 1, "float32"), np.float32(-i)) for i, shape in enumerate(shapes)]
+
+    def measure(leaf, label):
+        return [leaf.sum(), label]
+
+    np.testing.assert_array_equal(tabulate(measure, rows), [measure(*row) for row in rows])
+
+
+def test_more_tiny_leaves_of_one_shape_add_no_reduction_to_a_step():
+    tx = nmlr.auto(optax.sgd(0.1), total_steps=100, heldout_fn=lambda params: params[0][0])
+
+    def reductions(leaves):
+        params = [jnp.ones(8)] * leaves
+        step = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params)
+        return len(re.findall(r" reduce\(", step.compile().as_text()))
+
+    assert 0 < reductions(9) <= reductions(3)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="It is about how a CPU fuses.")

@@ -87,3 +87,8 @@ def test_a_bias_that_leaps_from_zero_does_not_make_the_matrices_sluggish(log_cre
     # Over the matrix's size. Over its own, the bias strays by 0.3.
     expected = (creep**2 + 0.003**2 / 32) ** 0.5
     assert spread_of([creep * SIGNS, 0.003 * SIGNS[0]], means) == pytest.approx(expected, 0.01)
+
+
+def test_params_without_a_floating_point_leaf_have_no_spread():
+    counts = [jnp.arange(3)]
+    assert read(counts, counts, Corrections()).spread.relative == 0
