@@ -9,6 +9,7 @@ import optax
 from nmlr import _devices, _inner, _inputs, _judge, _poison, _reading, _snapshot, _steps, _validate
 from nmlr._options import Options
 from nmlr._pacing import Pacing
+from nmlr._reductions import any_element
 from nmlr._rule import REVERT, Rule
 from nmlr._spread import Corrections
 from nmlr._state import ControllerState, Model, PackedLedger, traits
@@ -73,10 +74,11 @@ class Assessor:
         ledger, axis_name = state.ledger.unpacked(), self.options.axis_name
         # In mid-revert the inner state is about to be replaced: it is neither tested nor saved.
         settled = ledger.revert_steps_left == 0
-        poisoned = (
-            _poison.has_nan(model)
-            | _poison.has_spoilt(model_state, sound_model_state)
-            | (settled & _poison.has_spoilt(state.inner_state, self.inner.init(params)))
+        in_inner_state = _poison.spoilt(state.inner_state, self.inner.init(params))
+        poisoned = any_element(
+            _poison.nans(model)
+            + _poison.spoilt(model_state, sound_model_state)
+            + [settled & mask for mask in in_inner_state]
         )
         poisoned = _devices.anywhere(poisoned, axis_name)
         value = jnp.where(poisoned, jnp.nan, _devices.mean(value, axis_name))

@@ -13,13 +13,13 @@ def digest(leaf: Any) -> jax.Array:
     return jnp.asarray(leaf) if _reductions.is_small(leaf) else jnp.sum(_trees.widened(leaf))
 
 
-def has_nan(tree: Any) -> jax.Array:
-    return _trees.any_leaf(_is_nan, tree)
+def nans(tree: Any) -> list[jax.Array]:
+    return _trees.masks(_is_nan, tree)
 
 
-def has_spoilt(tree: Any, sound: Any) -> jax.Array:
-    """Whether anything is non-finite that is finite in `sound`; some states hold inf by design."""
-    return _trees.any_leaf(_is_spoilt, tree, sound)
+def spoilt(tree: Any, sound: Any) -> list[jax.Array]:
+    """Masks of what is non-finite, but finite in `sound`; some states hold inf by design."""
+    return _trees.masks(_is_spoilt, tree, sound)
 
 
 @jax.jit

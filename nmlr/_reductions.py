@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_UNSPLIT = 32  # XLA splits a plain reduction over any longer axis into several kernels.
+
 
 def is_small(leaf: Any) -> bool:
     """Whether a kernel of its own would cost more than the arithmetic on it."""
@@ -18,12 +20,26 @@ def is_small(leaf: Any) -> bool:
 
 
 def is_tiny(leaf: Any) -> bool:
-    """Whether a copy of it costs less than the buffers that a fused reduction adds to each step."""
+    """Whether a copy of it costs less than a reduction of its own."""
     return jnp.size(leaf) <= 2**12
 
 
-def any_element(mask: jax.Array) -> jax.Array:
-    if is_tiny(mask):
+def merged(masks: list[jax.Array]) -> list[jax.Array]:
+    """The union of the masks of each type."""
+    unions: dict[Any, jax.Array] = {}
+    for mask in masks:
+        kind = jax.typeof(mask)
+        unions[kind] = unions[kind] | mask if kind in unions else mask
+    return [*unions.values()]
+
+
+def any_element(masks: list[jax.Array]) -> jax.Array:
+    """Masks of one type share a reduction: each adds compile time, and buffers to every step."""
+    return functools.reduce(jnp.logical_or, map(_any, merged(masks)), jnp.array(False))
+
+
+def _any(mask: jax.Array) -> jax.Array:
+    if max(mask.shape, default=0) <= _UNSPLIT:  # A second operand would only add buffers.
         return mask.any()
     some, none = jax.lax.reduce(
         (mask, ~mask), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), range(mask.ndim)

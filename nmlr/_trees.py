@@ -1,6 +1,5 @@
 """Operations on pytrees."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -93,20 +92,14 @@ def tabulate(measure: Callable[..., list[jax.Array]], rows: list[tuple[Any, ...]
     return computed_once(jnp.concatenate([*map(lines, groups.values())])[jnp.array(places)])
 
 
-def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
-    """Whether `test`, which may return a mask, holds in any floating-point leaf.
+def masks(test: Callable[..., jax.Array], *trees: Any) -> list[jax.Array]:
+    """Where `test` holds in the floating-point leaves; those of one shape share a mask."""
+    rows = zip(*map(jax.tree.leaves, trees), strict=True)
+    return _reductions.merged([test(*row) for row in rows if is_inexact(row[0])])
 
-    Masks of one shape share a reduction. One for each leaf would be most of the compile time, and
-    their buffers slow even the steps that skip them.
-    """
-    masks: dict[Any, jax.Array] = {}
-    for leaves in zip(*map(jax.tree.leaves, trees), strict=True):
-        if is_inexact(leaves[0]):
-            mask = test(*leaves)
-            kind = jax.typeof(mask)
-            masks[kind] = masks[kind] | mask if kind in masks else mask
-    found = map(_reductions.any_element, masks.values())
-    return functools.reduce(jnp.logical_or, found, jnp.array(False))
+
+def any_leaf(test: Callable[..., jax.Array], *trees: Any) -> jax.Array:
+    return _reductions.any_element(masks(test, *trees))
 
 
 def find(tree: Any, kinds: Any) -> list[Any]:

@@ -23,10 +23,10 @@ def test_total(shape, seed):
     assert total(jnp.asarray(terms)) == pytest.approx(terms.sum(dtype=float), 1e-4, 1e-5)
 
 
-@given(SHAPES, st.integers(0, 200))
-def test_any_element(shape, index):
-    mask = np.arange(np.prod(shape)).reshape(shape) == index**3
-    assert any_element(jnp.asarray(mask)) == mask.any()
+@given(st.lists(st.tuples(SHAPES, st.integers(0, 200)), max_size=4))
+def test_any_element(cases):
+    masks = [np.arange(np.prod(shape)).reshape(shape) == index**3 for shape, index in cases]
+    assert any_element([*map(jnp.asarray, masks)]) == any(mask.any() for mask in masks)
 
 
 @given(st.lists(st.sampled_from([(), (0,), (7,), (2, 3), (70, 70)]), min_size=1, max_size=8))
