@@ -36,6 +36,17 @@ UNSEEN = (
     *("lamb-friedman", "lamb-diffusion", "ademamix-friedman", "ademamix-images"),
     *("resumed-counts", "resumed-factors"),
 )
+OPEN_ENDED_METHODS = ("auto-open-ended", "auto-until-done")
+# For runs without a budget: the workloads that shaped their rule, and those run after its freeze.
+OPEN_ENDED_DESIGN = (
+    *("friedman", "factors", "two-towers", "density", "clicks"),
+    *("accuracy", "f1", "sum", "difference", "parity", "refit"),
+)
+OPEN_ENDED_UNSEEN = (
+    *("300-steps", "30000-steps", "diffusion", "time-delay", "noisy-images", "sine-volume"),
+    *("speech-resnet", "rare-classes", "speech-f1", "permutations", "product"),
+    *("fine-tuning", "continued", "resumed-counts"),
+)
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
@@ -109,6 +120,14 @@ EXPERIMENTS = {
         Job(workload, method, (-2.0, 0.0, 2.0))
         for workload in (*ABLATED, "n-grams", "deep", "clicks")
         for method in ("auto", *ABLATIONS, "auto-open-ended")
+    ],
+    "open-ended": [
+        Job(workload, method, offsets)
+        for workload in (*OPEN_ENDED_DESIGN, *OPEN_ENDED_UNSEEN)
+        for method, offsets in (
+            *((method, DECADES[::2]) for method in ("auto", *OPEN_ENDED_METHODS)),
+            ("cosine", GRID_OFFSETS[1:-1]),
+        )
     ],
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
     **{

@@ -45,6 +45,7 @@ class Method:
       candidate: `(model, state) -> ` the model to offer for checkpoint selection.
       observe: `(state, held-out loss) -> state`, called at each checkpoint.
       budget: Its share of the workload's steps.
+      stops: Whether the run ends early, once its controller is done.
       watches: The split that its checks read.
       untuned: Whether it ignores the rate, and so runs once for each seed.
       centre: The middle of its grid of rates, as a power of ten, if not the workload's.
@@ -55,6 +56,7 @@ class Method:
     candidate: Callable[[Any, Any], Any] = lambda model, state: model
     observe: Callable[[Any, jax.Array], Any] = lambda state, value: state
     budget: float = 1.0
+    stops: bool = False
     watches: str = "heldout"
     untuned: bool = False
     centre: float | None = None
@@ -201,5 +203,6 @@ METHODS = {
     "no-revert": controlled(nmlr.nonmonotone, revert=False),
     "training-chunk": dataclasses.replace(controlled(nmlr.nonmonotone), watches="train"),
 }
+METHODS["auto-until-done"] = dataclasses.replace(METHODS["auto-open-ended"], budget=3, stops=True)
 for name in ("auto", "newbob-kaldi", "newbob-speechbrain", "cosine"):
     METHODS[f"{name}-half"] = dataclasses.replace(METHODS[name], budget=0.5)

@@ -39,6 +39,7 @@ def write(folder: Path, out: Path) -> Path:
         "Half the steps, against tuned NewBob with all of them": tables.half_the_steps(results),
         "auto against untuned optimizers": tables.untuned(results),
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
+        "Without a budget: mean / worst over three rates": tables.open_ended(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "Small batches: nats": tables.one_kind(results, "noise"),
         "Published models: nats": tables.one_kind(results, "pretrained"),

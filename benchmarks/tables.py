@@ -77,9 +77,28 @@ def ablation(results: Results) -> Rows:
     for variant in variants if complete else ():
         row = {"variant": variant}
         for name, methods in complete.items():
-            runs = methods[variant][methods[variant].rate.isin(methods["auto-open-ended"].rate)]
-            row[name] = f"{runs.test.mean():.4g} / {worst(runs).test.mean():.4g}"
+            row[name] = _mean_and_worst(methods, variant)
         yield row
+
+
+def open_ended(results: Results) -> Rows:
+    among = (*plan.OPEN_ENDED_DESIGN, *plan.OPEN_ENDED_UNSEEN)
+    for name, methods in _having(results, "auto", "cosine", *plan.OPEN_ENDED_METHODS, among=among):
+        budgets = methods["auto-until-done"].steps / methods["auto"].steps.iloc[0]
+        yield {
+            "workload": name + " (unseen)" * (name in plan.OPEN_ENDED_UNSEEN),
+            "tuned cosine": f"{tuned(methods['cosine']).test.mean():.4g}",
+            "auto, with the budget": _mean_and_worst(methods, "auto"),
+            "as many steps, without": _mean_and_worst(methods, "auto-open-ended"),
+            "until done": _mean_and_worst(methods, "auto-until-done"),
+            "its steps, in budgets": f"{budgets.min():.1f}-{budgets.max():.1f}",
+        }
+
+
+def _mean_and_worst(methods: Methods, name: str) -> str:
+    """Over the three rates that all variants share."""
+    runs = methods[name][methods[name].rate.isin(methods["auto-open-ended"].rate)]
+    return f"{runs.test.mean():.4g} / {worst(runs).test.mean():.4g}"
 
 
 def short_runs(results: Results) -> Rows:

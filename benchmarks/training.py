@@ -136,6 +136,8 @@ class Trainer:
             curve.append(best_error)
             if method.in_step:
                 infos.append(jax.device_get(nmlr.info(carry[1])))
+            if method.stops and infos[-1].done:
+                break
 
         # A controller has paid for its evaluations inside the step.
         seconds = training_seconds + (0 if method.in_step else evaluation_seconds)
@@ -143,13 +145,13 @@ class Trainer:
         return {
             "rate": rate,
             "seed": seed,
-            "steps": self.steps,
+            "steps": end,
             "heldout": float(evaluation.error(*best, evaluation.splits["heldout"])),
             "test": float(evaluation.error(*best, evaluation.splits["test"])),
             **workload.more_scores(best),
             "diverged": not np.isfinite(float(_norm(carry[0][0]))),
             "seconds": seconds,
-            "evaluation_share": checks * evaluation_seconds / CHECKS / seconds,
+            "evaluation_share": checks * evaluation_seconds / len(curve) / seconds,
             "curve": curve[1::2],
             "scales": [float(info.scale) for info in infos[1::2]],
         }

@@ -11,7 +11,7 @@ from nmlr._controller import Controller, build
 from nmlr._rule import REVERT, Rule, Verdict
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
-from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, Check, Design
+from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, PATIENCE, Check, Design
 from nmlr.rules.auto_search import search
 from nmlr.rules.auto_setbacks import Circumstances, Values, climb_under_way, to_beat
 from nmlr.rules.auto_tracking import track
@@ -26,7 +26,7 @@ class AutoState(NamedTuple):
     searching: jax.Array
     failed_once: jax.Array
     misses_in_a_row: jax.Array
-    stalled: jax.Array  # With a budget, it marks a noisy run. Without, it ends the rate's rise.
+    stalled: jax.Array  # Marks a noisy run. It is read only with a budget.
 
 
 def auto(
@@ -120,7 +120,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         gentler = design.transformer_start ** auto_pacing.warmup_left(total_steps, step)
         spread = spread.times(more * jnp.where(traits.fresh_transformer, gentler, 1))
         values = Values(value, latest(state.window), state.previous_heldout, best, state.baseline)
-        in_time = total_steps is not None and step <= int(design.climb_until * total_steps)
+        in_time = step <= int(design.climb_until * (total_steps or PATIENCE))
         run = Circumstances(
             searching=state.searching,
             missed_before=state.misses_in_a_row > 0,

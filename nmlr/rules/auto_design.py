@@ -12,6 +12,8 @@ from nmlr.rules.auto_setbacks import Circumstances, Values
 
 HISTORY = 3
 LARGEST_SCALE = 2.0**24
+# Stands in for a missing budget wherever a run needs a deadline: in the search, and on a plateau.
+PATIENCE = 4096
 
 
 def room(target: float, spread: jax.Array) -> jax.Array:
@@ -52,7 +54,5 @@ class Check(NamedTuple):
     run: Circumstances
 
     def before(self, share: float) -> jax.Array:
-        """Whether less than this share of the budget is spent; always, without one."""
-        if self.total_steps is None:
-            return jnp.array(True)
-        return self.step < int(share * self.total_steps)
+        """Whether less than this share of the budget, or else of `PATIENCE`, is spent."""
+        return self.step < int(share * (self.total_steps or PATIENCE))

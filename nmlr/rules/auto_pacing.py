@@ -56,7 +56,9 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
 
     def due(step: jax.Array, rule_state: Any) -> jax.Array:
         if total_steps is None:  # From 1/16 to 1/8 of the steps so far apart.
-            return step % jnp.maximum(short, _power_of_two_below(step) // 8) == 0
+            # Over the search's interval, the value's noise would hide its fall.
+            least = jnp.where(rule_state.searching, short, 4 * short)
+            return step % jnp.maximum(least, _power_of_two_below(step) // 8) == 0
         # A multiple, so that no check follows the search's last within a revert.
         long = short * max(5, math.ceil(min(20, total_steps // 8) / short))
         # Constant divisors fuse into one kernel; every step pays for each one more.

@@ -52,7 +52,7 @@ class Circumstances(NamedTuple):
     searching: jax.Array
     missed_before: jax.Array
     failed_before: jax.Array
-    in_time_to_climb: jax.Array | bool  # Only a budget can end a vain climb.
+    in_time_to_climb: jax.Array  # Only a deadline can end a vain climb.
     pretrained: jax.Array  # Trained weights have no hump before them.
     has_statistics: bool
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # GPU images lag behind in Python.
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,31 +16,37 @@ if TYPE_CHECKING:
     from nmlr.rules.auto import AutoState
 
 _FLAT = 0.005  # A value this close above the best is no miss.
-# Without a budget: the gain that counts as a record, and the misses in a row that end a phase.
-_STALLED_GAIN, _STALL, _FINISHED = 0.001, 3, 8
+# Without a budget: the gain that counts as progress, and the checks without any that end the run.
+# A young run gets more, since its checks are few steps apart and luck counts for more.
+_PROGRESS, _FINISHED, _FINISHED_YOUNG = 0.001, 8, 12
 # With one, progress falters if a check gains less than this share of the last two's mean gain.
 _FALTERING = 0.4
 _BRISK = 0.2  # A fall over the window, as a share of the value, that outweighs any noise.
 
 
+class _Standing(NamedTuple):
+    """How a run stands at a check."""
+
+    missed: jax.Array
+    misses_in_a_row: jax.Array
+    steering: jax.Array | bool  # Whether the rate follows the spread, or falls at a miss.
+    goes_on: jax.Array | bool
+    noisy: jax.Array | bool = False
+    done: jax.Array | bool = False
+
+
 def track(design: Design, state: AutoState, check: Check) -> Verdict:
-    value, best = check.values.value, check.values.best
-    mark, open_ended = check.mark, check.total_steps is None
-    missed = _falls_short(value, mark, open_ended)
-    misses = jnp.where(_falls_short(value, best, open_ended), state.misses_in_a_row + 1, 0)
+    value, best, mark = check.values.value, check.values.best, check.mark
+    stand = _without_budget if check.total_steps is None else _within_budget
+    missed, misses, steering, goes_on, noisy, done = stand(design, state, check)
     # A setback that the window let pass comes to fill it, and could then stand for ever.
-    stranded = missed & (misses % HISTORY == 0) & check.before(1)
+    stranded = missed & (misses % HISTORY == 0) & goes_on
     limit = jnp.where(stranded, mark, jnp.maximum(mark, worst(state.window)))
     late = ~check.before(design.retreat_from) & check.before(1)
     retreating = late & excused_in_vain(check.values, check.run)
     failed = exceeds(value, limit) | retreating
-    if open_ended:
-        stalled = state.stalled | (misses >= _STALL)
-    else:  # To cross a hump takes the full push.
-        stalled = _shows_noise(design, state, check) & (mark <= best)
 
-    steering = check.before(design.track_until)
-    most = jnp.where(stalled & open_ended, 1, jnp.where(state.failed_once, 1.5, 2))
+    most = jnp.where(state.failed_once, 1.5, 2)
     strayed = check.spread.relative
     if design.excuse_breakouts:
         strayed *= _breakout_discount(check.values)
@@ -50,16 +56,41 @@ def track(design: Design, state: AutoState, check: Check) -> Verdict:
         window=record(state.window, jnp.where(failed, best, value)),
         failed_once=state.failed_once | failed,
         misses_in_a_row=misses,
-        stalled=stalled,
+        stalled=jnp.asarray(noisy),
     )
     decision = action(cut=steering & missed, revert=failed)
-    return state, decision, check.scale * factor, stalled & (misses >= _FINISHED)
+    return state, decision, check.scale * factor, jnp.asarray(done)
 
 
-def _falls_short(value: jax.Array, reference: jax.Array, open_ended: bool) -> jax.Array:
-    if open_ended:
-        return value >= reference - _STALLED_GAIN * jnp.abs(reference)
-    # With a budget, a flat loss calls for a higher rate: annealing will come anyway.
+def _within_budget(design: Design, state: AutoState, check: Check) -> _Standing:
+    """A flat value calls for a higher rate: annealing will come anyway."""
+    value, best = check.values.value, check.values.best
+    return _Standing(
+        missed=_is_above(value, check.mark),
+        misses_in_a_row=jnp.where(_is_above(value, best), state.misses_in_a_row + 1, 0),
+        steering=check.before(design.track_until),
+        goes_on=check.before(1),
+        # To cross a hump takes the full push.
+        noisy=_shows_noise(design, state, check) & (check.mark <= best),
+    )
+
+
+def _without_budget(design: Design, state: AutoState, check: Check) -> _Standing:
+    """A flat value calls for annealing, unless the run may be on a plateau or a hump."""
+    value, best = check.values.value, check.values.best
+    unlearnt = check.values.gained_little() & ~check.run.pretrained
+    patient = unlearnt & check.run.in_time_to_climb
+
+    def falls_short(reference: jax.Array) -> jax.Array:
+        stalls = value >= reference - _PROGRESS * jnp.abs(reference)
+        return jnp.where(patient, _is_above(value, reference), stalls)
+
+    misses = jnp.where(falls_short(best), state.misses_in_a_row + 1, 0)
+    done = jnp.where(check.before(1), (misses >= _FINISHED_YOUNG) & ~unlearnt, misses >= _FINISHED)
+    return _Standing(falls_short(check.mark), misses, steering=True, goes_on=True, done=done)
+
+
+def _is_above(value: jax.Array, reference: jax.Array) -> jax.Array:
     return value > reference + _FLAT * jnp.abs(reference)
 
 

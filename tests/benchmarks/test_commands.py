@@ -223,6 +223,12 @@ def test_the_timed_span_runs_from_one_check_up_to_the_next():
     assert nmlr.info(trainer.advance(carry, *inputs, last, last + 1)).check_step == last + 1
 
 
+def test_a_run_until_done_stops_early_and_records_its_steps():
+    workload = dataclasses.replace(workloads.build("refit", workloads.Setup("quick")), steps=20_000)
+    record = Trainer(workload, METHODS["auto-until-done"]).run(1e-3, 0)
+    assert 4096 <= record["steps"] < 60_000 and len(record["curve"]) == record["steps"] // 3000
+
+
 def test_cost(tmp_path):
     run("cost", "--suites", "quick", "memory", "--rounds", 2, "--out", tmp_path / "cost.md")
     rows = [

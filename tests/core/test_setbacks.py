@@ -69,7 +69,7 @@ def test_the_run_gets_past_statistics_that_settle(kind, total_steps, momentum, e
 @pytest.mark.parametrize(
     ("best", "least", "total_steps", "factor"),
     [(9, 12.0, 10**5, 2), (9, 9.0, 10**5, 0.75), (5, 12.0, 10**5, 0.75), (9, 12.0, None, 0.75)],
-    ids=["on a hump", "no rise", "has learnt", "no budget, so no climb"],
+    ids=["on a hump", "no rise", "has learnt", "no budget, and out of patience"],
 )
 def test_a_matrix_may_stray_by_its_own_size_only_on_a_hump(best, least, total_steps, factor):
     state = opened(10, searching=False, previous_heldout=least)
@@ -153,8 +153,8 @@ def test_only_fresh_weights_climb_and_for_half_the_budget(circumstances, expecte
     assert decisions(False, (0.02, 0.02, 0.06), 3, 3.1, 3.1, 3.5, **circumstances)[-1] == expected
 
 
-@jax.jit
-def least_loss_on_unseen_differences(rate):
+@functools.partial(jax.jit, static_argnames="total_steps")
+def least_loss_on_unseen_differences(rate, total_steps):
     """Modular subtraction, which a network memorises before it finds the rule."""
     first, second = jnp.divmod(jax.random.permutation(jax.random.key(0), 17 * 17), 17)
     x, y = jax.nn.one_hot(jnp.stack([first, 17 + second]), 34).sum(0), (first - second) % 17
@@ -168,14 +168,15 @@ def least_loss_on_unseen_differences(rate):
         return w + updates, state
 
     inner = optax.adamw(rate, b2=0.98, weight_decay=1.0)
-    tx = nmlr.auto(inner, total_steps=1000, heldout_fn=lambda w: loss(w, slice(200, None)))
+    tx = nmlr.auto(inner, total_steps=total_steps, heldout_fn=lambda w: loss(w, slice(200, None)))
     w = jax.random.normal(jax.random.key(1), (51, 48)) / 6
     return nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value
 
 
+@pytest.mark.parametrize("total_steps", [1000, None])
 @pytest.mark.parametrize("rate", [1e-4, 1e-2, 1.0])
-def test_a_network_that_memorises_first_comes_to_generalise(rate):
-    assert least_loss_on_unseen_differences(rate) < 0.5
+def test_a_network_that_memorises_first_comes_to_generalise(rate, total_steps):
+    assert least_loss_on_unseen_differences(rate, total_steps) < 0.5
 
 
 @pytest.mark.parametrize(
