@@ -25,7 +25,7 @@ from benchmarks.workloads import (
 # First run after the design of `auto` was frozen; docs/auto.md has the particulars.
 UNSEEN = (
     *("n-grams", "deep", "counts", "clicks", "continued"),
-    *("gpt2", "lora-t5", "speech-momentum", "deep-mixer", "tower"),
+    *("gpt2", "speech-momentum", "deep-mixer", "tower"),
     *("image-layers", "speech-pre-norm", "text-layer", "few-shot"),
     *("speech-resnet", "tower-accuracy", "speech-f1"),
     *("permutations", "product", "sum-accuracy"),

@@ -11,7 +11,7 @@ from nmlr._spread import MATRIX
 
 type Shapes = list[tuple[int, ...]]
 
-ADAPTER_FACTOR = 4.0  # On the spread: adapters look new, but they move trained weights.
+ADAPTER_FACTOR = 2.0  # On the spread: adapters look new, but they move trained weights.
 _THIN = 8  # An adapter's least long side over its rank. A block's wide layer has about 4.
 _SHALLOW, _DEEP = 10, 30  # In matrices.
 _LEAST_SIZE = 0.4

@@ -83,11 +83,13 @@ class Traits(NamedTuple):
     slow_momentum: jax.Array
     pretrained: jax.Array
     fresh_transformer: jax.Array
+    adapted: jax.Array  # Adapters also count as `pretrained`.
 
 
 def traits(ledger: Ledger) -> Traits:
     pretrained = has(ledger, PRETRAINED | ADAPTED | WARM)
-    return Traits(has(ledger, INNER_SLOW), pretrained, has(ledger, TRANSFORMER) & ~pretrained)
+    fresh_transformer = has(ledger, TRANSFORMER) & ~pretrained
+    return Traits(has(ledger, INNER_SLOW), pretrained, fresh_transformer, has(ledger, ADAPTED))
 
 
 def flagged(flags: jax.Array, flag: int, value: Any) -> jax.Array:

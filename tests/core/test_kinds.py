@@ -16,6 +16,7 @@ from nmlr import _kinds
 from nmlr._reading import read
 from nmlr._spread import Corrections
 from nmlr._state import traits
+from tests.core.verdicts import verdict
 from tests.support import optimised, wander
 
 
@@ -183,12 +184,19 @@ def test_weights_that_are_small_by_design_are_not_driven_too_far(exponent, seed)
     assert sine_error(10.0**exponent, seed) < 0.025
 
 
-def test_adapters_stray_a_quarter_as_far_and_info_says_so():
-    info, reading = wander(LORA)
-    other_info, other = wander([leaf + 1e-6 for leaf in LORA])
-    steered = max(other.spread.relative, other.by_matrix)
-    assert reading.spread.relative / steered == pytest.approx(1 / 4, 0.15)
+def test_adapters_stray_half_as_far_and_info_says_so():
+    # Under 256 elements each, so that the spread of a typical matrix has no say.
+    small = [drawn(32, 4), zeros(4, 32)] * 4
+    info, reading = wander(small)
+    other_info, other = wander([leaf + 1e-6 for leaf in small])
+    assert reading.spread.relative / other.spread.relative == pytest.approx(1 / 2, 0.15)
     assert info.pretrained and not other_info.pretrained
+
+
+@pytest.mark.parametrize(("adapted", "factor"), [(True, 0.75), (False, 2)])
+def test_adapters_are_held_to_their_own_sizes_unlike_trained_weights(adapted, factor):
+    found = {"pretrained": True, "adapted": adapted}
+    assert verdict((10.0, 5, 4), 0.001, 900, 9000, False, by_matrix=0.2, **found)[1] == factor
 
 
 def test_adapters_count_only_while_they_are_most_of_what_moves():
