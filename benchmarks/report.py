@@ -33,7 +33,16 @@ loss only if it exceeds the standard deviation of the differences between paired
 def write(folder: Path, out: Path) -> Path:
     results = summary.load(folder)
     out.mkdir(parents=True, exist_ok=True)
-    main = {name: results[name] for name in MAIN if name in results}
+    (out / "results.md").write_text(markdown(results), "utf-8")
+    if main := _main(results):
+        _error_against_rate(main).savefig(out / "error-against-rate.png", dpi=90)
+    if {"nonmonotone", "newbob-kaldi"} <= set(main.get("phones-sigmoid", ())):
+        _error_over_time(main["phones-sigmoid"]).savefig(out / "error-over-time.png", dpi=90)
+    return out / "results.md"
+
+
+def markdown(results: tables.Results) -> str:
+    main = _main(results)
     sections: dict[str, Iterable[dict[str, Any]]] = {
         "auto against a tuning sweep": tables.auto_against_a_sweep(results),
         "Half the steps, against tuned NewBob with all of them": tables.half_the_steps(results),
@@ -62,12 +71,11 @@ def write(folder: Path, out: Path) -> Path:
     for title, rows in sections.items():
         if rows := list(rows):
             text += f"\n## {title}\n\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}\n"
-    (out / "results.md").write_text(text, "utf-8")
-    if main:
-        _error_against_rate(main).savefig(out / "error-against-rate.png", dpi=90)
-    if {"nonmonotone", "newbob-kaldi"} <= set(main.get("phones-sigmoid", ())):
-        _error_over_time(main["phones-sigmoid"]).savefig(out / "error-over-time.png", dpi=90)
-    return out / "results.md"
+    return text
+
+
+def _main(results: tables.Results) -> tables.Results:
+    return {name: results[name] for name in MAIN if name in results}
 
 
 def _error_against_rate(results: tables.Results) -> Any:

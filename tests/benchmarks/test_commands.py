@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import pandas as pd
 import pytest
 
 import nmlr
-from benchmarks import cost_workloads, records, summary, workloads
+from benchmarks import cost_workloads, records, report, summary, workloads
 from benchmarks.__main__ import main
 from benchmarks.methods import METHODS, OPTIMIZERS
 from benchmarks.training import Trainer
@@ -196,9 +197,16 @@ def test_an_error_in_one_job_ends_the_others(tmp_path):
     assert sum(len(records.read(path)) for path in tmp_path.glob("*/*.jsonl")) < 9 * 50
 
 
-def test_the_committed_tables_come_from_the_committed_records(tmp_path):
-    run("report", RESULTS / "standard", "--out", tmp_path)
-    assert (tmp_path / "results.md").read_bytes() == (RESULTS / "results.md").read_bytes()
+def test_the_committed_tables_come_from_the_committed_records():
+    expected = (RESULTS / "results.md").read_text("utf-8")
+    assert report.markdown(summary.load(RESULTS / "standard")) == expected
+
+
+def test_the_report_draws_both_plots(tmp_path):
+    shutil.copytree(RESULTS / "standard" / "phones-sigmoid", tmp_path / "phones-sigmoid")
+    run("report", tmp_path)
+    for name in ("error-against-rate.png", "error-over-time.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
 def test_rates_are_chosen_on_heldout_and_a_miss_is_never():
