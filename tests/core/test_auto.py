@@ -146,9 +146,8 @@ def test_the_rate_follows_the_size_of_the_params_that_move(exponent, log_size, f
     assert (unmoved == frozen).all()
 
 
-@pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam])
-@pytest.mark.parametrize(("origin", "goal"), [(0, 3), (1e-3, 100), (3, 0), (100, 101)])
-def test_the_size_of_the_params_does_not_hold_back_a_long_way(optimizer, origin, goal):
+@functools.partial(jax.jit, static_argnums=0)
+def share_of_the_loss_left(optimizer, origin, goal):
     def objective(w):
         return jnp.mean(jnp.logspace(0, -2, 20) * (w - goal * jnp.linspace(1, 2, 20)) ** 2)
 
@@ -158,7 +157,13 @@ def test_the_size_of_the_params_does_not_hold_back_a_long_way(optimizer, origin,
 
     tx = nmlr.auto(optimizer(1e-3), total_steps=1000, heldout_fn=objective)
     w = jnp.linspace(1.0, 2.0, 20) * origin
-    assert nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value < 1e-6 * objective(w)
+    return nmlr.info(scan(step, w, tx.init(w), 1000)[1]).best_value / objective(w)
+
+
+@pytest.mark.parametrize(("origin", "goal"), [(0, 3), (1e-3, 100), (3, 0), (100, 101)])
+@pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam])
+def test_the_size_of_the_params_does_not_hold_back_a_long_way(optimizer, origin, goal):
+    assert share_of_the_loss_left(optimizer, float(origin), float(goal)) < 1e-6
 
 
 def test_the_push_follows_the_trend_and_ends_with_the_budget():
@@ -252,12 +257,14 @@ def test_a_rate_that_would_kill_the_network_is_never_reached_unjudged():
 @pytest.mark.parametrize("total_steps", [2, 7, 101])
 def test_the_budget_ends_on_a_check_and_later_steps_move_nothing(total_steps):
     tx = nmlr.auto(optax.sgd(1.0), total_steps=total_steps, heldout_fn=loss)
-    params, state = train(tx, steps=total_steps)
+    step, params, state = jax.jit(stepper(tx)), start(), tx.init(start())
+    for _ in range(total_steps):
+        params, state = step(params, state)
     info = nmlr.info(state)
     assert info.check_step == total_steps and info.done
-    settled, state = scan(stepper(tx), params, state, 2)
+    settled, state = step(*step(params, state))
     assert nmlr.info(state).scale == 0
-    assert (stepper(tx)(settled, state)[0]["w"] == settled["w"]).all()
+    assert (step(settled, state)[0]["w"] == settled["w"]).all()
 
 
 def test_a_check_judges_the_running_average():
@@ -322,14 +329,19 @@ def test_straying_while_the_gains_are_small(value, certain, decision):
     assert verdict((1000.0, 999.0, value), 0.1, 5000, 100_000, True, certain=certain)[0] == decision
 
 
-def weak_signal(rate, seed):
-    """The share of the possible gain that a short logistic regression from zero misses."""
+@functools.cache
+def weak_examples():
+    """All runs read one pool; to draw each batch would take most of their time."""
     truth = 0.1 * jnp.sin(jnp.arange(10.0))
-    # All runs read one pool of examples; to draw each batch would take most of their time.
     keys = jax.random.split(jax.random.key(0))
     inputs = jax.random.normal(keys[0], (2**18, 10))
-    pool = inputs, jax.random.logistic(keys[1], (len(inputs),)) < inputs @ truth
-    starts = jax.random.randint(jax.random.key(seed), (300,), 0, len(inputs) - 64)
+    return truth, inputs, jax.random.logistic(keys[1], (len(inputs),)) < inputs @ truth
+
+
+def weak_signal(rate, seed, examples):
+    """The share of the possible gain that a short logistic regression from zero misses."""
+    truth, *pool = examples
+    starts = jax.random.randint(jax.random.key(seed), (300,), 0, len(pool[0]) - 64)
 
     def step(w, state):
         x, y = (jax.lax.dynamic_slice_in_dim(part, starts[state.num_updates], 64) for part in pool)
@@ -348,16 +360,18 @@ def weak_signal(rate, seed):
 def test_noisy_first_steps_from_zero_do_not_end_the_search():
     """About 2% of the runs miss this much anyway, and 7% if any spread can end the search."""
     seeds = jnp.arange(1000)
-    missed = optimised(jax.vmap(weak_signal))(10.0 ** (-seeds / 250), seeds)
+    missed = optimised(jax.vmap(weak_signal, (0, 0, None)))(
+        10.0 ** (-seeds / 250), seeds, weak_examples()
+    )
     assert (missed >= 0.3).mean() < 0.04
 
 
 @optimised
-def mean_missed(rate, seeds):
-    return jax.vmap(weak_signal, (None, 0))(rate, seeds).mean()
+def mean_missed(rate, seeds, examples):
+    return jax.vmap(weak_signal, (None, 0, None))(rate, seeds, examples).mean()
 
 
 @given(st.floats(-4, -3), st.integers(0, 1000))
 def test_low_starts_on_a_weak_signal_gain_most_of_it_on_average(exponent, seed):
     """A search that ends at once leaves these rates too low. Single runs miss up to 0.7 anyway."""
-    assert mean_missed(10.0**exponent, seed + jnp.arange(21)) < 0.3
+    assert mean_missed(10.0**exponent, seed + jnp.arange(21), weak_examples()) < 0.3
