@@ -27,6 +27,7 @@ def _auto(inner, every=None, **options):
 
 # For the few programs that run for longer than they compile.
 optimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 STEPS = 200
 RULES = {
     "nonmonotone": nmlr.nonmonotone,

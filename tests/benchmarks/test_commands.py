@@ -19,8 +19,17 @@ from benchmarks.__main__ import main
 from benchmarks.methods import METHODS, OPTIMIZERS
 from benchmarks.training import Trainer
 from benchmarks.workloads.base import sample
+from tests.support import thorough
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
+# The usual run traces a step of these workloads, and the thorough one trains them with this method.
+ONLY_TRACED = {
+    **dict.fromkeys(
+        ("residual", "post-norm", "speech-encoder", "resnet", "lstm", "deep"), "constant"
+    ),
+    **dict.fromkeys(("mixer", "bert-fresh", "dino", "gpt2", "two-towers", "n-grams"), "cosine"),
+    **dict.fromkeys(("noisy-tanh", "teacher-300", "counts"), "cosine"),
+}
 
 
 def run(*arguments):
@@ -56,30 +65,16 @@ def test_phones(corpus, capsys):
         ("vae", "training-chunk"),
         ("300-steps", "schedule-free-adamw"),
         ("30000-steps", "adagrad"),
-        ("residual", "constant"),
-        ("mixer", "cosine"),
         ("autoencoder", "newbob-kaldi"),
         ("density", "constant"),
         ("fine-tuning", "constant"),
-        ("lstm", "constant"),
-        ("two-towers", "cosine"),
-        ("n-grams", "cosine"),
-        ("deep", "constant"),
-        ("counts", "cosine"),
         ("clicks", "cosine"),
         ("continued", "schedule-free-sgd"),
-        ("dino", "cosine"),
         ("lora-t5", "cosine"),
-        ("gpt2", "cosine"),
-        ("bert-fresh", "cosine"),
-        ("post-norm", "constant"),
-        ("speech-encoder", "constant"),
         ("tower", "constant"),
-        ("resnet", "constant"),
         ("sine-short", "cosine"),
-        ("noisy-tanh", "cosine"),
-        ("teacher-300", "cosine"),
         ("selu-adamax-standardised", "keras-decay"),
+        *(thorough(*case) for case in ONLY_TRACED.items()),
     ],
 )
 def test_each_workload_learns_and_a_new_rate_compiles_nothing(
@@ -109,17 +104,17 @@ def test_a_task_to_memorise_holds_out_other_examples(name):
     assert jax.eval_shape(lambda: workload.error(*workload.init(0), workload.test)).shape == ()
 
 
-@pytest.mark.parametrize("name", [*workloads.LONG_MEMORY, "refit"])
-def test_a_workload_fits_its_optimizer(corpus, name):
+@pytest.mark.parametrize("name", [*workloads.LONG_MEMORY, "refit", *ONLY_TRACED])
+def test_a_workload_fits_its_optimizer(corpus, hub, name):
     workload = workloads.build(name, workloads.Setup("quick", corpus))
     params, statistics = jax.eval_shape(lambda: workload.init(0))
     tx = OPTIMIZERS[workload.optimizer](0.1)
 
-    def step(params):
+    def step(params, statistics):
         grads, _ = workload.gradients((params, statistics), sample(workload.train, 4), 0, 0)
         return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
 
-    assert jax.eval_shape(step, params) == params
+    assert jax.eval_shape(step, params, statistics) == params
 
 
 def test_the_answers_of_the_sequence_tasks_follow_from_their_inputs():

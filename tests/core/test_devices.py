@@ -19,7 +19,17 @@ from jax.sharding import PartitionSpec as P
 import nmlr
 from nmlr._reading import read
 from nmlr._spread import Corrections
-from tests.support import at_full_rate, data, each_rule, loss, main_rules, scan, start, unstable
+from tests.support import (
+    at_full_rate,
+    data,
+    each_rule,
+    loss,
+    main_rules,
+    scan,
+    start,
+    thorough,
+    unstable,
+)
 
 CPUS = jax.devices("cpu")
 DEVICES = jax.devices()[:4] if jax.device_count() >= 4 else CPUS
@@ -90,10 +100,14 @@ def test_jit_with_sharded_data(rule, kind):
 
 
 @main_rules
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
-    ("shape", "gathered"),  # A reduction may gather one number from each device.
-    [((8, 8), {"f32[4,1]"}), ((512, 256), {"f32[4,1]", "pred[4,1]"})],
+    ("shape", "gathered", "kind"),  # A reduction may gather one number from each device.
+    [
+        ((8, 8), {"f32[4,1]"}, AxisType.Explicit),
+        ((512, 256), {"f32[4,1]", "pred[4,1]"}, AxisType.Auto),
+        thorough((8, 8), {"f32[4,1]"}, AxisType.Auto),
+        thorough((512, 256), {"f32[4,1]", "pred[4,1]"}, AxisType.Explicit),
+    ],
 )
 def test_sharded_params_are_never_gathered(rule, kind, shape, gathered):
     def size(w):

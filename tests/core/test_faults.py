@@ -1,10 +1,13 @@
 import pytest
 
 from benchmarks import faults
+from tests.support import thorough
 
 
 @pytest.mark.parametrize("guard", ["nonmonotone", "auto"])
-@pytest.mark.parametrize("optimizer", faults.OPTIMIZERS)
+@pytest.mark.parametrize(
+    "optimizer", [thorough(n) if n == "adam" else n for n in faults.OPTIMIZERS]
+)
 @pytest.mark.parametrize("dtype", faults.DTYPES)
 def test_every_fault_is_survived(guard, optimizer, dtype):
     outcomes = dict(faults.outcomes(faults.GUARDS[guard], optimizer, dtype))

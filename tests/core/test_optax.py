@@ -7,7 +7,17 @@ import optax
 import pytest
 
 import nmlr
-from tests.support import at_full_rate, both_paths, loss, main_rules, scan, start, stepper, train
+from tests.support import (
+    at_full_rate,
+    both_paths,
+    loss,
+    main_rules,
+    scan,
+    start,
+    stepper,
+    thorough,
+    train,
+)
 
 INNERS = {
     "MultiSteps": lambda: optax.MultiSteps(optax.sgd(5.0), 2),
@@ -23,7 +33,9 @@ INNERS = {
 
 
 @main_rules
-@pytest.mark.parametrize("name", INNERS)
+@pytest.mark.parametrize(
+    "name", [thorough(n) if n in ("masked", "adadelta", "adagrad") else n for n in INNERS]
+)
 def test_too_high_a_rate_is_mended(rule, name):
     _, state = train(at_full_rate(rule, INNERS[name](), every=8, heldout_fn=loss))
     assert nmlr.info(state).reverts > 0 and not nmlr.info(state).revert_failed
