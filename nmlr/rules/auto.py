@@ -130,11 +130,9 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             has_statistics=has_statistics,
         )
         mark = to_beat(values, spread.undiscounted, run) if design.excuse_setbacks else best
+        heeds_each_matrix = traits.pretrained & ~traits.adapted
         # In the search small matrices may still be growing, and a hump takes the full rate.
-        # The spread of trained weights heeds each matrix already; that of adapters does not.
-        exempt = (
-            state.searching | climb_under_way(values, run) | traits.pretrained & ~traits.adapted
-        )
+        exempt = state.searching | climb_under_way(values, run) | heeds_each_matrix
         floor = jnp.where(exempt, 0, more * by_matrix)
         spread = spread._replace(relative=jnp.maximum(spread.relative, floor))
         spread = spread if design.heed_spread else optax.tree.zeros_like(spread)
