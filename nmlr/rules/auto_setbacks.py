@@ -73,7 +73,7 @@ def to_beat(values: Values, spread: jax.Array, run: Circumstances) -> jax.Array:
 
 def climb_under_way(values: Values, run: Circumstances) -> jax.Array:
     """Whether an excused rise still stands, where a climb is allowed."""
-    return _may_climb(values, run) & (values.least > values.best)
+    return may_climb(values, run) & (values.least > values.best)
 
 
 def excused_in_vain(values: Values, run: Circumstances) -> jax.Array:
@@ -96,13 +96,13 @@ def _is_bounded(value: jax.Array, least: jax.Array) -> jax.Array:
     return jnp.where(least == 0, value < huge(value), value - least <= _BLOW_UP * abs(least))
 
 
-def _may_climb(values: Values, run: Circumstances) -> jax.Array:
+def may_climb(values: Values, run: Circumstances) -> jax.Array:
     return run.in_time_to_climb & ~run.pretrained & values.gained_little()
 
 
 def _on_a_hump(values: Values, calm: jax.Array, run: Circumstances) -> jax.Array:
     """To cross a hump takes the full rate, so a climb that began calmly goes on at any spread."""
-    begun = climb_under_way(values, run) | _may_climb(values, run) & run.failed_before & calm
+    begun = climb_under_way(values, run) | may_climb(values, run) & run.failed_before & calm
     # Any other rise may be the noise of too high a rate on a weak signal.
     clear = differs(values.value, values.best, _HEIGHT) | values.rises_by_over(_STEEP)
     return begun & (calm & ~run.searching | clear)

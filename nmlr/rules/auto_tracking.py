@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from nmlr._rule import Verdict, action
 from nmlr.rules.auto_design import HISTORY, Check, Design, room
-from nmlr.rules.auto_setbacks import Values, differs, exceeds, excused_in_vain, retreat
+from nmlr.rules.auto_setbacks import Values, differs, exceeds, excused_in_vain, may_climb, retreat
 from nmlr.rules.nonmonotone import record, worst
 
 if TYPE_CHECKING:
@@ -78,14 +78,14 @@ def _within_budget(design: Design, state: AutoState, check: Check) -> _Standing:
 def _without_budget(design: Design, state: AutoState, check: Check) -> _Standing:
     """A flat value calls for annealing, unless the run may be on a plateau or a hump."""
     value, best = check.values.value, check.values.best
-    unlearnt = check.values.gained_little() & ~check.run.pretrained
-    patient = unlearnt & check.run.in_time_to_climb
+    patient = may_climb(check.values, check.run)
 
     def falls_short(reference: jax.Array) -> jax.Array:
         stalls = value >= reference - _PROGRESS * jnp.abs(reference)
         return jnp.where(patient, _is_above(value, reference), stalls)
 
     misses = jnp.where(falls_short(best), state.misses_in_a_row + 1, 0)
+    unlearnt = check.values.gained_little() & ~check.run.pretrained
     done = jnp.where(check.before(1), (misses >= _FINISHED_YOUNG) & ~unlearnt, misses >= _FINISHED)
     return _Standing(falls_short(check.mark), misses, steering=True, goes_on=True, done=done)
 

@@ -359,9 +359,9 @@ def weak_signal(rate, seed, examples):
 
 def test_noisy_first_steps_from_zero_do_not_end_the_search():
     """About 2% of the runs miss this much anyway, and 7% if any spread can end the search."""
-    seeds = jnp.arange(1000)
+    seeds = jnp.arange(2000)
     missed = optimised(jax.vmap(weak_signal, (0, 0, None)))(
-        10.0 ** (-seeds / 250), seeds, weak_examples()
+        10.0 ** (-seeds / 500), seeds, weak_examples()
     )
     assert (missed >= 0.3).mean() < 0.04
 
