@@ -47,6 +47,16 @@ OPEN_ENDED_UNSEEN = (
     *("speech-resnet", "rare-classes", "speech-f1", "permutations", "product"),
     *("fine-tuning", "continued", "resumed-counts"),
 )
+BATCH_METHODS = ("auto-one-batch", "auto-unpaired", "auto-new-batches")
+# The same for checks that read a new held-out batch each time.
+BATCH_DESIGN = (
+    *("teacher", "friedman", "factors", "two-towers", "density", "clicks", "300-steps"),
+    *("accuracy", "f1", "parity"),
+)
+BATCH_UNSEEN = (
+    *("30000-steps", "n-grams", "counts", "diffusion", "autoencoder", "time-delay", "fine-tuning"),
+    *("noisy-images", "sine-volume", "speech-resnet", "speech-f1", "product", "resumed-counts"),
+)
 NEWBOBS = ("newbob-kaldi", "newbob-speechbrain")
 TUNED_PEERS = (*NEWBOBS, "plateau-0.5", "constant", "cosine", "schedule-free")
 ADAPTIVE_PEERS = ("adagrad", "adadelta")
@@ -108,6 +118,13 @@ KINDS = {
     "memory": (LONG_MEMORY, _beside_cosine("auto-no-restarts")),
     "near": (NEAR_OPTIMUM, _beside_cosine("auto-no-retreat")),
 }
+
+
+def _beside_auto(workloads: tuple[str, ...], methods: tuple[str, ...]) -> list[Job]:
+    offsets = dict.fromkeys(("auto", *methods), DECADES[::2]) | {"cosine": GRID_OFFSETS[1:-1]}
+    return [Job(workload, *job) for workload in workloads for job in offsets.items()]
+
+
 EXPERIMENTS = {
     "peers": [
         Job(workload, method)
@@ -121,14 +138,8 @@ EXPERIMENTS = {
         for workload in (*ABLATED, "n-grams", "deep", "clicks")
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
-    "open-ended": [
-        Job(workload, method, offsets)
-        for workload in (*OPEN_ENDED_DESIGN, *OPEN_ENDED_UNSEEN)
-        for method, offsets in (
-            *((method, DECADES[::2]) for method in ("auto", *OPEN_ENDED_METHODS)),
-            ("cosine", GRID_OFFSETS[1:-1]),
-        )
-    ],
+    "open-ended": _beside_auto(OPEN_ENDED_DESIGN + OPEN_ENDED_UNSEEN, OPEN_ENDED_METHODS),
+    "batches": _beside_auto(BATCH_DESIGN + BATCH_UNSEEN, BATCH_METHODS),
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
     **{
         kind: [Job(workload, *job) for workload in among for job in offsets.items()]

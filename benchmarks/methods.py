@@ -16,6 +16,7 @@ from nmlr.rules.auto_design import Design
 from nmlr.rules.auto_pacing import Pace
 
 CHECKS = 40  # Two for each of the paper's 20 passes.
+HELDOUT_BATCH = 128
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "sgd": optax.sgd,
@@ -47,6 +48,8 @@ class Method:
       budget: Its share of the workload's steps.
       stops: Whether the run ends early, once its controller is done.
       watches: The split that its checks read.
+      drawn: If given, its checks read only so many held-out examples, and they choose its result.
+      redraws: Whether it draws those anew for each check.
       untuned: Whether it ignores the rate, and so runs once for each seed.
       centre: The middle of its grid of rates, as a power of ten, if not the workload's.
     """
@@ -58,6 +61,8 @@ class Method:
     budget: float = 1.0
     stops: bool = False
     watches: str = "heldout"
+    drawn: int | None = None
+    redraws: bool = False
     untuned: bool = False
     centre: float | None = None
 
@@ -204,5 +209,10 @@ METHODS = {
     "training-chunk": dataclasses.replace(controlled(nmlr.nonmonotone), watches="train"),
 }
 METHODS["auto-until-done"] = dataclasses.replace(METHODS["auto-open-ended"], budget=3, stops=True)
+METHODS["auto-one-batch"] = dataclasses.replace(METHODS["auto"], drawn=HELDOUT_BATCH)
+METHODS["auto-new-batches"] = dataclasses.replace(METHODS["auto-one-batch"], redraws=True)
+METHODS["auto-unpaired"] = dataclasses.replace(
+    auto(functools.partial(designed, Design(pair=False))), drawn=HELDOUT_BATCH, redraws=True
+)
 for name in ("auto", "newbob-kaldi", "newbob-speechbrain", "cosine"):
     METHODS[f"{name}-half"] = dataclasses.replace(METHODS[name], budget=0.5)

@@ -49,6 +49,7 @@ def markdown(results: tables.Results) -> str:
         "auto against untuned optimizers": tables.untuned(results),
         "Ablation of auto: mean / worst over three rates": tables.ablation(results),
         "Without a budget: mean / worst over three rates": tables.open_ended(results),
+        "Held-out batches: mean / worst over three rates": tables.heldout_batches(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
         "Small batches: nats": tables.one_kind(results, "noise"),
         "Published models: nats": tables.one_kind(results, "pretrained"),

@@ -95,9 +95,18 @@ def open_ended(results: Results) -> Rows:
         }
 
 
-def _mean_and_worst(methods: Methods, name: str) -> str:
+def heldout_batches(results: Results) -> Rows:
+    among, shared = plan.BATCH_DESIGN + plan.BATCH_UNSEEN, plan.BATCH_METHODS[0]
+    for name, methods in _having(results, "auto", "cosine", *plan.BATCH_METHODS, among=among):
+        yield {
+            "workload": name + " (unseen)" * (name in plan.BATCH_UNSEEN),
+            "tuned cosine": f"{tuned(methods['cosine']).test.mean():.4g}",
+        } | {each: _mean_and_worst(methods, each, shared) for each in ("auto", *plan.BATCH_METHODS)}
+
+
+def _mean_and_worst(methods: Methods, name: str, rates_of: str = "auto-open-ended") -> str:
     """Over the three rates that all variants share."""
-    runs = methods[name][methods[name].rate.isin(methods["auto-open-ended"].rate)]
+    runs = methods[name][methods[name].rate.isin(methods[rates_of].rate)]
     return f"{runs.test.mean():.4g} / {worst(runs).test.mean():.4g}"
 
 

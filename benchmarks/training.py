@@ -47,6 +47,8 @@ class Trainer:
         self.steps = round(workload.steps * method.budget)
         self.evaluation = _evaluation(workload)
         everywhere = self.evaluation.everywhere
+        # `auto` makes two at some checks.
+        self.evaluations = jax.new_ref(jax.device_put(jnp.int32(0), everywhere))
         self.init = jax.jit(
             lambda model, rate: self._tx(model, rate).init(model[0]), out_shardings=everywhere
         )
@@ -63,10 +65,11 @@ class Trainer:
     ) -> Any:
         tx = self._tx(carry[0], rate)
 
-        def heldout_fn(params: Any, statistics: Any = None) -> jax.Array:
-            return self.evaluation.loss(params, statistics, watched)
-
         def step(index: jax.Array, carry: Any) -> Any:
+            def heldout_fn(params: Any, statistics: Any = None) -> jax.Array:
+                self.evaluations[...] += 1
+                return self.evaluation.loss(params, statistics, self._read(watched, seed, index))
+
             (params, statistics), state = carry
             batch = tuple(array[order[index]] for array in train)
             batch = jax.lax.with_sharding_constraint(batch, self.evaluation.by_example)
@@ -82,6 +85,15 @@ class Trainer:
 
         return jax.lax.fori_loop(span[0], span[1], step, carry)
 
+    def _read(self, watched: Batch, seed: Any, step: jax.Array) -> Batch:
+        """The examples for a check at this step."""
+        if self.method.drawn is None:
+            return watched
+        # The complement keeps this stream apart from that of the gradients.
+        key = jax.random.fold_in(jax.random.key(~seed), step if self.method.redraws else 0)
+        chosen = jax.random.randint(key, (self.method.drawn,), 0, len(watched[0]))
+        return tuple(array[chosen] for array in watched)
+
     def start(self, rate: float, seed: int) -> tuple[Any, tuple[Any, ...]]:
         """The carry and the inputs of `advance`, which go before the span of steps."""
         workload, evaluation = self.workload, self.evaluation
@@ -92,7 +104,7 @@ class Trainer:
             seed,
             jax.device_put(order, evaluation.everywhere),
             evaluation.splits["train"],
-            evaluation.watched[self.method.watches],
+            (evaluation.splits if self.method.drawn else evaluation.watched)[self.method.watches],
         )
         return (_copy(model), self.init(model, rate)), inputs
 
@@ -110,7 +122,7 @@ class Trainer:
         workload, method, evaluation = self.workload, self.method, self.evaluation
         heldout = evaluation.watched["heldout"]
         carry, inputs = self.start(rate, seed)
-        best = _copy(carry[0])
+        best, earlier = _copy(carry[0]), int(self.evaluations[...])
 
         # An empty span compiles everything before the clock starts.
         carry = self.advance(carry, *inputs, 0, 0)
@@ -130,7 +142,7 @@ class Trainer:
             loss, seconds = _timed(evaluation.loss, *model, heldout)
             evaluation_seconds += seconds
             carry = carry[0], self.observe(carry[1], loss)
-            if float(loss) < best_loss:
+            if float(loss) < best_loss or method.drawn:
                 best, best_loss = model, float(loss)
                 best_error = float(evaluation.error(*best, heldout))
             curve.append(best_error)
@@ -141,7 +153,7 @@ class Trainer:
 
         # A controller has paid for its evaluations inside the step.
         seconds = training_seconds + (0 if method.in_step else evaluation_seconds)
-        checks = int(infos[-1].checks) if infos else CHECKS
+        evaluations = int(self.evaluations[...]) - earlier if method.in_step else CHECKS
         return {
             "rate": rate,
             "seed": seed,
@@ -151,7 +163,7 @@ class Trainer:
             **workload.more_scores(best),
             "diverged": not np.isfinite(float(_norm(carry[0][0]))),
             "seconds": seconds,
-            "evaluation_share": checks * evaluation_seconds / len(curve) / seconds,
+            "evaluation_share": evaluations * evaluation_seconds / len(curve) / seconds,
             "curve": curve[1::2],
             "scales": [float(info.scale) for info in infos[1::2]],
         }

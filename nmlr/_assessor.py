@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _devices, _inner, _inputs, _judge, _poison, _reading, _snapshot, _steps, _validate
+from nmlr import _devices, _inner, _inputs, _judge, _poison, _reading, _snapshot, _steps
 from nmlr._options import Options
 from nmlr._pacing import Pacing
 from nmlr._reductions import any_element
@@ -42,13 +42,11 @@ class Assessor:
         state: ControllerState,
         params: optax.Params,
         model: Model,
-        name: str,
-        value: Any,
+        value: jax.Array,
         descent: Any,
     ) -> Outcome:
         """`model` is the one that gave `value`: the average, or `params` with their model state."""
         scale = state.ledger.unpacked().rate_scale
-        value = _validate.scalar(name, value, scale.dtype)
         measured: dict[str, Any] = {}
         if "descent" in self.rule.extras:
             measured["descent"] = scale * _inputs.descent(descent, scale.dtype)

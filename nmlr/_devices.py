@@ -43,7 +43,7 @@ def _always(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, b
 
 def when[T](condition: jax.Array, new: Callable[[], T], old: T) -> T:
     """`new()` if `condition`, else `old`, without running `new` in vain, even under `vmap`."""
-    if _is_known(condition):
+    if is_known(condition):
         return new() if condition else old
     return _branch(
         _in_any_lane(condition), lambda: _trees.select(_in_this_lane(condition), new(), old), old
@@ -55,12 +55,12 @@ def shortcut[T](needed: jax.Array, new: Callable[[], T], old: T) -> T:
 
     A branch around the lanes' own choices would make XLA copy what they choose between.
     """
-    if _is_known(needed):
+    if is_known(needed):
         return new() if needed else old
     return _branch(_or_in_lanes(needed), new, old)
 
 
-def _is_known(condition: jax.Array) -> bool:
+def is_known(condition: jax.Array) -> bool:
     """Whether Python can branch on it; an eager branch in JAX is compiled at every call."""
     return not isinstance(condition, jax.core.Tracer)
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmlr import _devices, _inner, _inputs, _judge, _locate, _snapshot, _steps, _trees
+from nmlr import _devices, _inner, _inputs, _judge, _locate, _pairing, _snapshot, _steps, _trees
 from nmlr._assessor import Assessor, Outcome
 from nmlr._average import with_sample
 from nmlr._devices import shortcut, when
@@ -90,7 +90,7 @@ class Engine:
         """
         _inputs.check_state(state, params, self.rule_template, self.options)
         _inputs.check_model_state(state, model_state)
-        evaluate = _inputs.evaluator(self.options, self.pacing, heldout_fn, heldout_data)
+        evaluate = _inputs.evaluator(self.options, self.pacing, state, heldout_fn, heldout_data)
         model_state = _trees.cast_like(state.live_model_state, model_state)
         state = state._replace(num_updates=optax.safe_increment(state.num_updates))
 
@@ -145,7 +145,8 @@ class Engine:
 
         if self.options.axis_name is None:
             value = _devices.mean_over_hosts(value)
-        outcome = self.assess(own, params, model, "`value`", value, descent)
+        value = _inputs.heldout_value("`value`", value, own)
+        outcome = self.assess(own, params, model, value, descent)
         # This also ends an in-step revert that was under way.
         ledger = outcome.ledger.unpacked()
         revert = ledger.revert_steps_left > 0
@@ -230,11 +231,14 @@ class Engine:
         flags = when(ledger.revert_steps_left == 1, verify, ledger.flags)
         state = state._replace(ledger=ledger._replace(flags=flags).packed())
         model = state.average.mean_model if state.average else (params, state.live_model_state)
+        if not _devices.is_known(due):
+            # Traced twice, a function that draws its data in Python would get two sets of them.
+            evaluate = jax.jit(evaluate)
 
         def judged() -> Outcome:
-            descent = find_descent(state.inner_state)
-            name = "The result of `heldout_fn`"
-            return self.assess(state, params, model, name, evaluate(*model), descent)
+            value = evaluate(model)
+            rebased = _pairing.rebased(state, value, evaluate, self.pacing, self.options)
+            return self.assess(rebased, params, model, value, find_descent(state.inner_state))
 
         idle = Outcome(state.ledger, state.rule_state, due & False, due & False)
         outcome = when(due, judged, idle)

@@ -10,7 +10,7 @@ from nmlr import _devices, _locate, _trees, _validate
 from nmlr._options import Options
 from nmlr._pacing import Pacing
 from nmlr._rule import Rule
-from nmlr._state import ControllerState
+from nmlr._state import ControllerState, Model
 
 NEVER_CALLED = (
     "`every` must be a positive integer when `heldout_fn` or `heldout_data` is given, got None: "
@@ -78,9 +78,13 @@ def check_model_state(state: ControllerState, model_state: Any) -> None:
 
 
 def evaluator(
-    options: Options, pacing: Pacing | None, heldout_fn: Callable[..., Any] | None, data: Any
-) -> Callable[[optax.Params, Any], Any] | None:
-    """`(params, model_state) -> value`, or None if this controller has no in-step checks."""
+    options: Options,
+    pacing: Pacing | None,
+    state: ControllerState,
+    heldout_fn: Callable[..., Any] | None,
+    data: Any,
+) -> Callable[[Model], jax.Array] | None:
+    """What gives a model's held-out value, or None if this controller has no in-step checks."""
     if pacing is None:
         if heldout_fn is not None or data is not None:
             raise ValueError(NEVER_CALLED)
@@ -91,9 +95,17 @@ def evaluator(
             f"`heldout_fn` must be a function when checks run inside `update`, got {function!r}. "
             "Give it at construction if your framework drops the keywords of `update`."
         )
-    return lambda params, model_state: function(
-        params, *(argument for argument in (model_state, data) if argument is not None)
-    )
+
+    def evaluate(model: Model) -> jax.Array:
+        params, model_state = model
+        arguments = (argument for argument in (model_state, data) if argument is not None)
+        return heldout_value("The result of `heldout_fn`", function(params, *arguments), state)
+
+    return evaluate
+
+
+def heldout_value(name: str, value: Any, state: ControllerState) -> jax.Array:
+    return _validate.scalar(name, value, state.ledger.unpacked().best_heldout.dtype)
 
 
 def descent(value: Any, dtype: Any) -> jax.Array:

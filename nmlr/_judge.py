@@ -30,7 +30,7 @@ def judge(
     extras: dict[str, Any],
 ) -> tuple[Ledger, Any, jax.Array]:
     """Returns the new ledger and rule state, and whether the judged model is the new best."""
-    sign = 1 if options.mode == "min" else -1
+    sign = options.sign
     finite, has_best = jnp.isfinite(value), has(ledger, HAS_BEST)
     loss = jnp.where(finite, sign * value, huge(value))
     best = jnp.where(has_best, sign * ledger.best_heldout, loss)

@@ -33,6 +33,11 @@ class Options:
         _validate.choice("snapshot", self.snapshot, ("full", "params"))
         _validate.choice("offload", self.offload, (False, True))
 
+    @property
+    def sign(self) -> int:
+        """Turns a held-out value into a loss."""
+        return 1 if self.mode == "min" else -1
+
 
 def parse(options: dict[str, Any]) -> Options:
     names = [field.name for field in dataclasses.fields(Options)]

@@ -42,6 +42,8 @@ class Pacing(NamedTuple):
       first_scale: The scale before the first check.
       heeds_momentum: Whether `init` finds out if the inner optimizer has any.
       corrections: To the spread, for a rule that asks for it.
+      map_values: Applies a function to the held-out values in the rule's state. With it and
+        `sampling`, the held-out data may change from check to check.
     """
 
     due: Callable[[jax.Array, Any], jax.Array]
@@ -51,6 +53,7 @@ class Pacing(NamedTuple):
     first_scale: float = 1.0
     heeds_momentum: bool = False
     corrections: Corrections = Corrections()
+    map_values: Callable[[Callable[[jax.Array], jax.Array], Any], Any] | None = None
 
 
 def regular(every: int) -> Pacing:

@@ -17,6 +17,8 @@ HAS_BEST, DONE, REVERT_FAILED, NOT_RECOVERING = 1, 2, 4, 8
 INNER_LAGS, INNER_PROMPT, INNER_SLOW = 16, 32, 512  # Set by `init`, for a rule that heeds momentum.
 # Set by the first check, for a rule that heeds the spread.
 PRETRAINED, NORMALISED, ADAPTED, TRANSFORMER, WARM = 64, 128, 256, 1024, 2048
+# For a rule that evaluates the best model again: a value has changed, or the latest one held.
+DATA_VARY, BEST_CONFIRMED = 4096, 8192
 
 
 class Ledger(NamedTuple):
@@ -78,18 +80,20 @@ def has(ledger: Ledger, flag: int) -> jax.Array:
 
 
 class Traits(NamedTuple):
-    """What `init` and the first check have found out about the optimizer and the model."""
+    """What `init` and the checks have found out about the optimizer, the model and the data."""
 
     slow_momentum: jax.Array
     pretrained: jax.Array
     fresh_transformer: jax.Array
     adapted: jax.Array  # Adapters also count as `pretrained`.
+    data_vary: jax.Array
 
 
 def traits(ledger: Ledger) -> Traits:
     pretrained = has(ledger, PRETRAINED | ADAPTED | WARM)
     fresh_transformer = has(ledger, TRANSFORMER) & ~pretrained
-    return Traits(has(ledger, INNER_SLOW), pretrained, fresh_transformer, has(ledger, ADAPTED))
+    slow, adapted, vary = (has(ledger, flag) for flag in (INNER_SLOW, ADAPTED, DATA_VARY))
+    return Traits(slow, pretrained, fresh_transformer, adapted, vary)
 
 
 def flagged(flags: jax.Array, flag: int, value: Any) -> jax.Array:

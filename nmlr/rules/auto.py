@@ -1,5 +1,6 @@
 """Finds the rate, tracks it, and anneals into the budget. docs/auto.md has the evidence."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -85,7 +86,18 @@ def designed(
     has_statistics = any(map(_trees.is_inexact, jax.tree.leaves(parsed.model_state)))
     rule = _rule(design, total_steps, has_statistics)
     pacing = auto_pacing.pacing(total_steps, design.pace, last_link=inner is None)
-    return build(inner, rule, parsed, pacing._replace(corrections=design.corrections))
+    pacing = pacing._replace(
+        corrections=design.corrections, map_values=_map_values if design.pair else None
+    )
+    return build(inner, rule, parsed, pacing)
+
+
+def _map_values(change: Callable[[jax.Array], jax.Array], state: AutoState) -> AutoState:
+    return state._replace(
+        window=state.window._replace(recent_values=change(state.window.recent_values)),
+        baseline=change(state.baseline),
+        previous_heldout=change(state.previous_heldout),
+    )
 
 
 def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule:
@@ -128,6 +140,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
             in_time_to_climb=in_time,
             pretrained=traits.pretrained,
             has_statistics=has_statistics,
+            data_vary=traits.data_vary,
         )
         mark = to_beat(values, spread.undiscounted, run) if design.excuse_setbacks else best
         heeds_each_matrix = traits.pretrained & ~traits.adapted

@@ -41,6 +41,7 @@ class Design:
     undo_straying: bool = True
     restart: bool = True
     heed_small_gains: bool = True
+    pair: bool = True
     pace: Pace = dataclasses.field(default_factory=Pace)
 
 

@@ -55,6 +55,7 @@ class Circumstances(NamedTuple):
     in_time_to_climb: jax.Array  # Only a deadline can end a vain climb.
     pretrained: jax.Array  # Trained weights have no hump before them.
     has_statistics: bool
+    data_vary: jax.Array
 
 
 def to_beat(values: Values, spread: jax.Array, run: Circumstances) -> jax.Array:

@@ -33,12 +33,13 @@ class _Standing(NamedTuple):
     goes_on: jax.Array | bool
     noisy: jax.Array | bool = False
     done: jax.Array | bool = False
+    capped: jax.Array | bool = False  # Whether the rate may not rise.
 
 
 def track(design: Design, state: AutoState, check: Check) -> Verdict:
     value, best, mark = check.values.value, check.values.best, check.mark
     stand = _without_budget if check.total_steps is None else _within_budget
-    missed, misses, steering, goes_on, noisy, done = stand(design, state, check)
+    missed, misses, steering, goes_on, noisy, done, capped = stand(design, state, check)
     # A setback that the window let pass comes to fill it, and could then stand for ever.
     stranded = missed & (misses % HISTORY == 0) & goes_on
     limit = jnp.where(stranded, mark, jnp.maximum(mark, worst(state.window)))
@@ -46,7 +47,7 @@ def track(design: Design, state: AutoState, check: Check) -> Verdict:
     retreating = late & excused_in_vain(check.values, check.run)
     failed = exceeds(value, limit) | retreating
 
-    most = jnp.where(state.failed_once, 1.5, 2)
+    most = jnp.select([capped, state.failed_once], [1, 1.5], 2)
     strayed = check.spread.relative
     if design.excuse_breakouts:
         strayed *= _breakout_discount(check.values)
@@ -84,10 +85,15 @@ def _without_budget(design: Design, state: AutoState, check: Check) -> _Standing
         stalls = value >= reference - _PROGRESS * jnp.abs(reference)
         return jnp.where(patient, _is_above(value, reference), stalls)
 
-    misses = jnp.where(falls_short(best), state.misses_in_a_row + 1, 0)
+    # On changing data half of a stalled run's checks are gains by luck, and it would never end. So
+    # there it takes two gains in a row to make up for one miss.
+    vary, twice = check.run.data_vary, check.values.previous <= best
+    left = jnp.where(vary, jnp.maximum(0, state.misses_in_a_row - twice.astype(jnp.int32)), 0)
+    misses = jnp.where(falls_short(best), state.misses_in_a_row + 1, left)
     unlearnt = check.values.gained_little() & ~check.run.pretrained
     done = jnp.where(check.before(1), (misses >= _FINISHED_YOUNG) & ~unlearnt, misses >= _FINISHED)
-    return _Standing(falls_short(check.mark), misses, steering=True, goes_on=True, done=done)
+    missed, capped = falls_short(check.mark), vary & (misses > 0)
+    return _Standing(missed, misses, steering=True, goes_on=True, done=done, capped=capped)
 
 
 def _is_above(value: jax.Array, reference: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ def decide(
     """The next state, the decision and the factor on the scale."""
     rule = _rule(Design(), total_steps, has_statistics)
     certain = spread if certain is None else certain
-    spread, traits = Spread(spread, certain, certain), Traits(*jnp.zeros(4, bool))._replace(**found)
+    spread, traits = Spread(spread, certain, certain), Traits(*jnp.zeros(5, bool))._replace(**found)
     return rule.decide(state, value, best, 1.0, step, spread, by_matrix, traits)[:3]
 
 
