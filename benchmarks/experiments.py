@@ -139,7 +139,7 @@ EXPERIMENTS = {
         for method in ("auto", *ABLATIONS, "auto-open-ended")
     ],
     "open-ended": _beside_auto(OPEN_ENDED_DESIGN + OPEN_ENDED_UNSEEN, OPEN_ENDED_METHODS),
-    "batches": _beside_auto(BATCH_DESIGN + BATCH_UNSEEN, BATCH_METHODS),
+    "heldout-batches": _beside_auto(BATCH_DESIGN + BATCH_UNSEEN, BATCH_METHODS),
     "short": [Job(workload, method) for workload in SHORT for method in SHORT_PEERS + SHORT_AUTOS],
     **{
         kind: [Job(workload, *job) for workload in among for job in offsets.items()]

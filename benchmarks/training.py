@@ -154,6 +154,8 @@ class Trainer:
         # A controller has paid for its evaluations inside the step.
         seconds = training_seconds + (0 if method.in_step else evaluation_seconds)
         evaluations = int(self.evaluations[...]) - earlier if method.in_step else CHECKS
+        # The evaluations that were timed read all the watched examples.
+        share = None if method.drawn else evaluations * evaluation_seconds / len(curve) / seconds
         return {
             "rate": rate,
             "seed": seed,
@@ -163,7 +165,7 @@ class Trainer:
             **workload.more_scores(best),
             "diverged": not np.isfinite(float(_norm(carry[0][0]))),
             "seconds": seconds,
-            "evaluation_share": evaluations * evaluation_seconds / len(curve) / seconds,
+            "evaluation_share": share,
             "curve": curve[1::2],
             "scales": [float(info.scale) for info in infos[1::2]],
         }

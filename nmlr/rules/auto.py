@@ -43,7 +43,7 @@ def auto(
     running average, or the held-out value suffers. It steers the rate to hold that distance, then
     anneals to zero. Checks judge the average, and the params are pushed on along its trend.
     Single elements of an update are shortened if they are long for their weight, and at first if
-    momentum carries them uphill.
+    momentum carries them uphill. The held-out data may change from check to check.
 
     Args:
       inner: The optimizer to wrap, with a constant rate; or None to be the last link of a chain.

@@ -232,6 +232,15 @@ def test_a_run_until_done_stops_early_and_records_its_steps():
     assert 4096 <= record["steps"] < 60_000 and len(record["curve"]) == record["steps"] // 3000
 
 
+def test_checks_read_one_batch_or_new_ones_as_the_method_says():
+    workload = workloads.build("teacher", workloads.Setup("quick"))
+    for method, same in ("auto-one-batch", True), ("auto-new-batches", False):
+        read = Trainer(workload, METHODS[method])._read
+        first, later, other_seed = (read(workload.heldout, *x)[0] for x in ((0, 0), (0, 5), (1, 0)))
+        assert len(first) == 128 and np.array_equal(first, later) == same
+        assert not np.array_equal(first, other_seed)
+
+
 def test_cost(tmp_path):
     run("cost", "--suites", "quick", "memory", "--rounds", 2, "--out", tmp_path / "cost.md")
     rows = [

@@ -43,7 +43,9 @@ def run(tx, params, state, batch, heldout, axis=None):
     def step(params, state):
         mean = (lambda x: x) if axis is None else functools.partial(jax.lax.pmean, axis_name=axis)
         grads = mean(jax.grad(lambda params: mean(loss(params, batch)))(params))
-        updates, state = tx.update(grads, state, params, heldout_fn=loss, heldout_data=heldout)
+        # The held-out targets drift, so that `auto` evaluates twice.
+        drifted = heldout[0], heldout[1] * (1 + state.num_updates / 1000)
+        updates, state = tx.update(grads, state, params, heldout_fn=loss, heldout_data=drifted)
         return optax.apply_updates(params, updates), state
 
     return scan(step, params, state, 30)
