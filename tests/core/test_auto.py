@@ -27,6 +27,7 @@ def test_any_starting_rate_converges(exponent):
     assert final_loss(10.0**exponent) < 1e-4 * loss(start())
 
 
+@pytest.mark.thorough
 @jax.disable_jit()  # Two compiled programs need not round alike.
 def test_a_score_is_treated_as_its_negated_loss():
     def run(**options):

@@ -1,14 +1,24 @@
+import itertools
+
 import pytest
 
 from benchmarks import faults
 from tests.support import thorough
 
+USUAL = {
+    "nonmonotone": {*itertools.product(("sgd", "momentum", "adamw"), faults.DTYPES)},
+    "auto": {("sgd", "bfloat16"), ("momentum", "float16"), ("adamw", "float32")},
+}
 
-@pytest.mark.parametrize("guard", ["nonmonotone", "auto"])
+
 @pytest.mark.parametrize(
-    "optimizer", [thorough(n) if n == "adam" else n for n in faults.OPTIMIZERS]
+    ("guard", "optimizer", "dtype"),
+    [
+        (guard, *case) if case in usual else thorough(guard, *case)
+        for guard, usual in USUAL.items()
+        for case in itertools.product(faults.OPTIMIZERS, faults.DTYPES)
+    ],
 )
-@pytest.mark.parametrize("dtype", faults.DTYPES)
 def test_every_fault_is_survived(guard, optimizer, dtype):
     outcomes = dict(faults.outcomes(faults.GUARDS[guard], optimizer, dtype))
     assert len(outcomes) >= 6

@@ -8,10 +8,10 @@ import pytest
 
 import nmlr
 from tests.support import (
+    RULES,
     at_full_rate,
     both_paths,
     loss,
-    main_rules,
     scan,
     start,
     stepper,
@@ -32,12 +32,22 @@ INNERS = {
 }
 
 
-@main_rules
+USUAL_INNERS = {
+    "nonmonotone": INNERS.keys() - {"masked", "adadelta", "adagrad"},
+    "auto": {"MultiSteps", "partition"},
+}
+
+
 @pytest.mark.parametrize(
-    "name", [thorough(n) if n in ("masked", "adadelta", "adagrad") else n for n in INNERS]
+    ("rule", "name"),
+    [
+        (rule, name) if name in usual else thorough(rule, name)
+        for rule, usual in USUAL_INNERS.items()
+        for name in INNERS
+    ],
 )
 def test_too_high_a_rate_is_mended(rule, name):
-    _, state = train(at_full_rate(rule, INNERS[name](), every=8, heldout_fn=loss))
+    _, state = train(at_full_rate(RULES[rule], INNERS[name](), every=8, heldout_fn=loss))
     assert nmlr.info(state).reverts > 0 and not nmlr.info(state).revert_failed
     assert loss(nmlr.best_params(state)) < 0.05 * loss(start())
 

@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nmlr
+from nmlr.rules.auto_design import HISTORY
+from nmlr.rules.nonmonotone import open_window
+from tests.core.verdicts import decide, opened
 from tests.support import STEPS, data, loss, optimised, start, train
 
 SIZE, BUDGET, LONG = 16, 600, 60_000
@@ -26,9 +30,15 @@ def excess(w):
     return float(np.sum((w - TRUTH) ** 2))
 
 
+def fit(seed, steady_until=0, outlier=1.0, total_steps=BUDGET, mode="min"):
+    """The state when done, and the evaluations made. `outlier` scales the last check but one."""
+    return _fit(
+        seed, steady_until, outlier, total_steps, mode
+    )  # Defaults would compile anew.
+
+
 @optimised(static_argnames=("total_steps", "mode"))
-def fit(seed, redraws=True, outlier=1.0, total_steps=BUDGET, mode="min"):
-    """The state when done, and the number of evaluations. One check reads `outlier` times more."""
+def _fit(seed, steady_until, outlier, total_steps, mode):
     evaluations = jax.new_ref(0)
 
     def heldout_fn(w, batch):
@@ -43,8 +53,8 @@ def fit(seed, redraws=True, outlier=1.0, total_steps=BUDGET, mode="min"):
         w, state = carry
         count = state.num_updates + 1
         grads = jax.grad(squared_error)(w, jax.random.fold_in(train_key, count))
-        key = jax.random.fold_in(heldout_key, count * redraws)
-        batch = key, jnp.where(count == 210, outlier, 1)
+        key = jax.random.fold_in(heldout_key, count * (count > steady_until))
+        batch = key, jnp.where(count == 540, outlier, 1)
         updates, state = tx.update(grads, state, w, heldout_data=batch)
         return w + updates, state
 
@@ -61,9 +71,9 @@ def test_a_new_batch_at_each_check_does_no_harm():
     assert np.mean(errors) < 0.015 and max(errors) < 0.06
 
 
-@given(st.integers(0, 1000))
-def test_the_best_value_is_that_of_the_best_params_on_the_last_batch(seed):
-    state, evaluations = fit(seed)
+@given(st.integers(0, 1000), st.sampled_from([1.0, 1e-30, 1e30]))
+def test_the_best_value_is_that_of_the_best_params_on_the_last_batch(seed, outlier):
+    state, evaluations = fit(seed, outlier=outlier)
     key = jax.random.fold_in(jax.random.split(jax.random.key(seed))[1], BUDGET)
     info = nmlr.info(state)
     np.testing.assert_allclose(info.best_value, squared_error(nmlr.best_params(state), key), 1e-4)
@@ -71,7 +81,7 @@ def test_the_best_value_is_that_of_the_best_params_on_the_last_batch(seed):
 
 
 def test_steady_data_are_seldom_read_twice():
-    runs = [fit(seed, redraws=False) for seed in range(40)]
+    runs = [fit(seed, steady_until=BUDGET) for seed in range(40)]
     extra = np.array([evaluations - nmlr.info(state).checks for state, evaluations in runs])
     assert extra.min() >= 1 and extra.mean() < 5
 
@@ -82,11 +92,20 @@ def test_a_score_is_treated_as_its_negative(seed):
     np.testing.assert_allclose(*best, atol=1e-5)
 
 
-@given(st.integers(0, 1000), st.sampled_from([1e-30, 1e30]))
-def test_one_absurd_batch_leaves_sane_values(seed, outlier):
-    state = fit(seed, outlier=outlier)[0]
-    assert excess(nmlr.best_params(state)) < 0.1
-    assert state.rule_state.baseline >= nmlr.info(state).best_value
+def test_data_that_begin_to_change_late_are_noticed():
+    errors = [excess(nmlr.best_params(fit(seed, steady_until=12)[0])) for seed in range(40)]
+    assert np.mean(errors) < 0.015
+
+
+@pytest.mark.parametrize(
+    ("previous", "misses", "left", "factor"), [(1.1, 2, 2, 1), (1.0, 2, 1, 1), (1.0, 1, 0, 2)]
+)
+def test_without_a_budget_two_gains_make_up_for_a_miss(previous, misses, left, factor):
+    window = open_window(jnp.float32(previous), HISTORY)
+    state = opened(5.0, searching=False, previous_heldout=1.0, misses_in_a_row=misses)
+    state = state._replace(window=window)
+    state, _, scale = decide(state, 0.9, 1.0, 0.001, 5000, None, data_vary=True)
+    assert (state.misses_in_a_row, scale) == (left, factor)
 
 
 def test_without_a_budget_lucky_gains_do_not_keep_a_run_going():
