@@ -32,9 +32,7 @@ def excess(w):
 
 def fit(seed, steady_until=0, outlier=1.0, total_steps=BUDGET, mode="min"):
     """The state when done, and the evaluations made. `outlier` scales the last check but one."""
-    return _fit(
-        seed, steady_until, outlier, total_steps, mode
-    )  # Defaults would compile anew.
+    return _fit(seed, steady_until, outlier, total_steps, mode)  # Defaults would compile anew.
 
 
 @optimised(static_argnames=("total_steps", "mode"))
