@@ -29,7 +29,9 @@ ONLY_TRACED = {
     ),
     **dict.fromkeys(("mixer", "bert-fresh", "dino", "gpt2", "two-towers", "n-grams"), "cosine"),
     **dict.fromkeys(("noisy-tanh", "teacher-300", "counts"), "cosine"),
-    **dict.fromkeys(("transformer", "lora-t5", "sine-short"), "cosine"),
+    **dict.fromkeys(("transformer", "lora-t5", "sine-short", "clicks"), "cosine"),
+    "continued": "schedule-free-sgd",
+    "autoencoder": "newbob-kaldi",
     **dict.fromkeys(("density", "fine-tuning", "tower"), "constant"),
 }
 
@@ -38,6 +40,7 @@ def run(*arguments):
     main([str(argument) for argument in arguments])
 
 
+@pytest.mark.thorough
 def test_digits(tmp_path):
     # In a process of its own, since batches split over the tests' four devices are far slower.
     command = [sys.executable, "-m", "benchmarks", "digits", "--plot", tmp_path / "digits.png"]
@@ -66,9 +69,6 @@ def test_phones(corpus, capsys):
         ("vae", "training-chunk"),
         ("300-steps", "schedule-free-adamw"),
         ("30000-steps", "adagrad"),
-        ("autoencoder", "newbob-kaldi"),
-        ("clicks", "cosine"),
-        ("continued", "schedule-free-sgd"),
         ("selu-adamax-standardised", "keras-decay"),
         *(thorough(*case) for case in ONLY_TRACED.items()),
     ],
