@@ -79,7 +79,7 @@ class Assessor:
             + [settled & mask for mask in in_inner_state]
         )
         poisoned = _devices.anywhere(poisoned, axis_name)
-        value = jnp.where(poisoned, jnp.nan, _devices.mean(value, axis_name))
+        value = jnp.where(poisoned, jnp.nan, value)
         # The first model is saved whatever its value: it may not be the one that `init` saw.
         first = (ledger.num_checks == 0) & ~poisoned
         if state.warmup_end is None:

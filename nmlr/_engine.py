@@ -145,7 +145,7 @@ class Engine:
 
         if self.options.axis_name is None:
             value = _devices.mean_over_hosts(value)
-        value = _inputs.heldout_value("`value`", value, own)
+        value = _inputs.heldout_value("`value`", value, own, self.options)
         outcome = self.assess(own, params, model, value, descent)
         # This also ends an in-step revert that was under way.
         ledger = outcome.ledger.unpacked()
@@ -237,7 +237,7 @@ class Engine:
 
         def judged() -> Outcome:
             value = evaluate(model)
-            rebased = _pairing.rebased(state, value, evaluate, self.pacing, self.options)
+            rebased = _pairing.rebased(state, model, value, evaluate, self.pacing, self.options)
             return self.assess(rebased, params, model, value, find_descent(state.inner_state))
 
         idle = Outcome(state.ledger, state.rule_state, due & False, due & False)

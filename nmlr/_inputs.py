@@ -99,13 +99,16 @@ def evaluator(
     def evaluate(model: Model) -> jax.Array:
         params, model_state = model
         arguments = (argument for argument in (model_state, data) if argument is not None)
-        return heldout_value("The result of `heldout_fn`", function(params, *arguments), state)
+        value = function(params, *arguments)
+        return heldout_value("The result of `heldout_fn`", value, state, options)
 
     return evaluate
 
 
-def heldout_value(name: str, value: Any, state: ControllerState) -> jax.Array:
-    return _validate.scalar(name, value, state.ledger.unpacked().best_heldout.dtype)
+def heldout_value(name: str, value: Any, state: ControllerState, options: Options) -> jax.Array:
+    """`value` in the ledger's dtype, and the same on all replicas."""
+    value = _validate.scalar(name, value, state.ledger.unpacked().best_heldout.dtype)
+    return _devices.mean(value, options.axis_name)
 
 
 def descent(value: Any, dtype: Any) -> jax.Array:

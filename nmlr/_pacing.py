@@ -42,8 +42,8 @@ class Pacing(NamedTuple):
       first_scale: The scale before the first check.
       heeds_momentum: Whether `init` finds out if the inner optimizer has any.
       corrections: To the spread, for a rule that asks for it.
-      map_values: Applies a function to the held-out values in the rule's state. With it and
-        `sampling`, the held-out data may change from check to check.
+      map_values: Applies a function to the held-out values in the rule's state. With it, the
+        held-out data may change from check to check.
     """
 
     due: Callable[[jax.Array, Any], jax.Array]

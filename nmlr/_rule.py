@@ -1,4 +1,4 @@
-"""What a rule is."""
+"""What a rule is, and the terms in which rules compare values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 KEEP, CUT, REVERT = 0, 1, 2
+_TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
 
 type Verdict = tuple[Any, Any, Any, Any]
 
@@ -36,6 +37,14 @@ class Rule(NamedTuple):
 def action(*, cut: jax.Array | bool, revert: jax.Array | bool) -> jax.Array:
     """The code of the strongest action asked for."""
     return jnp.where(revert, REVERT, jnp.where(cut, CUT, KEEP))
+
+
+def differs(value: jax.Array, reference: jax.Array, share: float = _TOLERANCE) -> jax.Array:
+    return jnp.abs(value - reference) > share * jnp.abs(reference)
+
+
+def exceeds(value: jax.Array, reference: jax.Array) -> jax.Array:
+    return (value > reference) & differs(value, reference)
 
 
 def huge(value: jax.Array) -> float:

@@ -12,7 +12,7 @@ from nmlr._controller import Controller, build
 from nmlr._rule import REVERT, Rule, Verdict
 from nmlr._spread import Corrections, Spread
 from nmlr.rules import auto_pacing
-from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, PATIENCE, Check, Design
+from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, Check, Design, deadline
 from nmlr.rules.auto_search import search
 from nmlr.rules.auto_setbacks import Circumstances, Values, climb_under_way, to_beat
 from nmlr.rules.auto_tracking import track
@@ -132,7 +132,7 @@ def _rule(design: Design, total_steps: int | None, has_statistics: bool) -> Rule
         gentler = design.transformer_start ** auto_pacing.warmup_left(total_steps, step)
         spread = spread.times(more * jnp.where(traits.fresh_transformer, gentler, 1))
         values = Values(value, latest(state.window), state.previous_heldout, best, state.baseline)
-        in_time = step <= int(design.climb_until * (total_steps or PATIENCE))
+        in_time = step <= deadline(design.climb_until, total_steps)
         run = Circumstances(
             searching=state.searching,
             missed_before=state.misses_in_a_row > 0,

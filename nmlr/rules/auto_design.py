@@ -12,8 +12,11 @@ from nmlr.rules.auto_setbacks import Circumstances, Values
 
 HISTORY = 3
 LARGEST_SCALE = 2.0**24
-# Stands in for a missing budget wherever a run needs a deadline: in the search, and on a plateau.
-PATIENCE = 4096
+_PATIENCE = 4096  # Stands in for a missing budget: in the search, and on a plateau.
+
+
+def deadline(share: float, total_steps: int | None) -> int:
+    return int(share * (total_steps or _PATIENCE))
 
 
 def room(target: float, spread: jax.Array) -> jax.Array:
@@ -55,5 +58,5 @@ class Check(NamedTuple):
     run: Circumstances
 
     def before(self, share: float) -> jax.Array:
-        """Whether less than this share of the budget, or else of `PATIENCE`, is spent."""
-        return self.step < int(share * (self.total_steps or PATIENCE))
+        """Whether less than this share of the budget is spent."""
+        return self.step < deadline(share, self.total_steps)

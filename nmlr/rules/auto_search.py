@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from nmlr._rule import Verdict, action
+from nmlr._rule import Verdict, action, differs, exceeds
 from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, Check, Design, room
 from nmlr.rules.auto_pacing import has_long_trials
-from nmlr.rules.auto_setbacks import STILL, differs, exceeds
+from nmlr.rules.auto_setbacks import STILL
 from nmlr.rules.nonmonotone import open_window
 
 if TYPE_CHECKING:

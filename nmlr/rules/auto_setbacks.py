@@ -11,9 +11,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nmlr._rule import huge
+from nmlr._rule import differs, exceeds, huge
 
-_TOLERANCE = 0.01  # A smaller change, as a share of the value, is taken for noise.
 _CREEP = 0.001  # At the foot of a hump, a smaller one is taken for a dead network.
 STILL, _CALM = 0.005, 0.04  # Spreads at which params can hardly come to harm, and seldom do.
 _UPHILL = 2.0  # A rise above the best, over the best's gain on the baseline.
@@ -21,14 +20,6 @@ _BLOW_UP = 4.0  # A rise, over the value, that is never excused.
 _HEIGHT, _STEEP = 0.03, 10.0  # A clear rise above the best: over the best, or over its gain.
 _LITTLE = 0.15  # A gain on the baseline, as a share of it, that leaves a revert little to protect.
 _HARMLESS = 0.001  # The rise, as a share of the best, at which a retreat aims.
-
-
-def differs(value: jax.Array, reference: jax.Array, share: float = _TOLERANCE) -> jax.Array:
-    return jnp.abs(value - reference) > share * jnp.abs(reference)
-
-
-def exceeds(value: jax.Array, reference: jax.Array) -> jax.Array:
-    return (value > reference) & differs(value, reference)
 
 
 class Values(NamedTuple):

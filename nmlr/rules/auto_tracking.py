@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nmlr._rule import Verdict, action
+from nmlr._rule import Verdict, action, differs, exceeds
 from nmlr.rules.auto_design import HISTORY, Check, Design, room
-from nmlr.rules.auto_setbacks import Values, differs, exceeds, excused_in_vain, may_climb, retreat
+from nmlr.rules.auto_setbacks import Values, excused_in_vain, may_climb, retreat
 from nmlr.rules.nonmonotone import record, worst
 
 if TYPE_CHECKING:
