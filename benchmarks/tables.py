@@ -1,7 +1,7 @@
 """The report's tables, as rows. Each gives none until the records that it needs exist."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -33,8 +33,8 @@ def _having(
     return ((name, results[name]) for name in among if set(needed) <= set(results.get(name, ())))
 
 
-def _labelled(name: str) -> str:
-    return name + (" (unseen)" if name in plan.UNSEEN else "")
+def _labelled(name: str, unseen: Container[str] = plan.UNSEEN) -> str:
+    return name + (" (unseen)" if name in unseen else "")
 
 
 def auto_against_a_sweep(results: Results) -> Rows:
@@ -86,8 +86,7 @@ def open_ended(results: Results) -> Rows:
     for name, methods in _having(results, "auto", "cosine", *plan.OPEN_ENDED_METHODS, among=among):
         budgets = methods["auto-until-done"].steps / methods["auto"].steps.iloc[0]
         yield {
-            "workload": name + " (unseen)" * (name in plan.OPEN_ENDED_UNSEEN),
-            "tuned cosine": f"{tuned(methods['cosine']).test.mean():.4g}",
+            **_beside_cosine(name, methods, plan.OPEN_ENDED_UNSEEN),
             "auto, with the budget": _mean_and_worst(methods, "auto"),
             "as many steps, without": _mean_and_worst(methods, "auto-open-ended"),
             "until done": _mean_and_worst(methods, "auto-until-done"),
@@ -98,10 +97,16 @@ def open_ended(results: Results) -> Rows:
 def heldout_batches(results: Results) -> Rows:
     among, shared = plan.BATCH_DESIGN + plan.BATCH_UNSEEN, plan.BATCH_METHODS[0]
     for name, methods in _having(results, "auto", "cosine", *plan.BATCH_METHODS, among=among):
-        yield {
-            "workload": name + " (unseen)" * (name in plan.BATCH_UNSEEN),
-            "tuned cosine": f"{tuned(methods['cosine']).test.mean():.4g}",
-        } | {each: _mean_and_worst(methods, each, shared) for each in ("auto", *plan.BATCH_METHODS)}
+        yield _beside_cosine(name, methods, plan.BATCH_UNSEEN) | {
+            each: _mean_and_worst(methods, each, shared) for each in ("auto", *plan.BATCH_METHODS)
+        }
+
+
+def _beside_cosine(name: str, methods: Methods, unseen: Container[str]) -> dict[str, Any]:
+    return {
+        "workload": _labelled(name, unseen),
+        "tuned cosine": f"{tuned(methods['cosine']).test.mean():.4g}",
+    }
 
 
 def _mean_and_worst(methods: Methods, name: str, rates_of: str = "auto-open-ended") -> str:

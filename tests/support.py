@@ -40,6 +40,15 @@ each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 main_rules = pytest.mark.parametrize("rule", [nmlr.nonmonotone, _auto], ids=["nonmonotone", "auto"])
 
 
+def cases_by_rule(usual, cases):
+    """Each rule with each case; those that `usual` does not list for it are thorough."""
+    return [
+        (rule, case) if case in listed else thorough(rule, case)
+        for rule, listed in usual.items()
+        for case in cases
+    ]
+
+
 def at_full_rate(rule, inner, **options):
     """`rule`, with the first steps at the rate of `inner`; `auto` would start far below it."""
     return rule(optax.chain(inner, optax.scale(512)) if rule is _auto else inner, **options)

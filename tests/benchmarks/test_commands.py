@@ -24,15 +24,20 @@ from tests.support import thorough
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 # The usual run traces a step of these workloads, and the thorough one trains them with this method.
 ONLY_TRACED = {
-    **dict.fromkeys(
-        ("residual", "post-norm", "speech-encoder", "resnet", "lstm", "deep"), "constant"
-    ),
-    **dict.fromkeys(("mixer", "bert-fresh", "dino", "gpt2", "two-towers", "n-grams"), "cosine"),
-    **dict.fromkeys(("noisy-tanh", "teacher-300", "counts"), "cosine"),
-    **dict.fromkeys(("transformer", "lora-t5", "sine-short", "clicks"), "cosine"),
-    "continued": "schedule-free-sgd",
-    "autoencoder": "newbob-kaldi",
-    **dict.fromkeys(("density", "fine-tuning", "tower"), "constant"),
+    name: method
+    for method, names in {
+        "constant": (
+            *("residual", "post-norm", "speech-encoder", "resnet", "lstm", "deep"),
+            *("density", "fine-tuning", "tower"),
+        ),
+        "cosine": (
+            *("mixer", "bert-fresh", "dino", "gpt2", "two-towers", "n-grams", "noisy-tanh"),
+            *("teacher-300", "counts", "transformer", "lora-t5", "sine-short", "clicks"),
+        ),
+        "schedule-free-sgd": ("continued",),
+        "newbob-kaldi": ("autoencoder",),
+    }.items()
+    for name in names
 }
 
 

@@ -33,18 +33,18 @@ from tests.support import (
 
 CPUS = jax.devices("cpu")
 DEVICES = jax.devices()[:4] if jax.device_count() >= 4 else CPUS
+DRIFT = 1e-3  # Of the held-out targets, so that `auto` evaluates twice.
 
 
 def mesh_of(kind=AxisType.Auto):
     return Mesh(np.array(DEVICES), ("data",), axis_types=(kind,))
 
 
-def run(tx, params, state, batch, heldout, axis=None):
+def run(tx, params, state, batch, heldout, axis=None, drift=DRIFT):
     def step(params, state):
         mean = (lambda x: x) if axis is None else functools.partial(jax.lax.pmean, axis_name=axis)
         grads = mean(jax.grad(lambda params: mean(loss(params, batch)))(params))
-        # The held-out targets drift, so that `auto` evaluates twice.
-        drifted = heldout[0], heldout[1] * (1 + state.num_updates / 1000)
+        drifted = heldout[0], heldout[1] * (1 + drift * state.num_updates)
         updates, state = tx.update(grads, state, params, heldout_fn=loss, heldout_data=drifted)
         return optax.apply_updates(params, updates), state
 
@@ -54,14 +54,17 @@ def run(tx, params, state, batch, heldout, axis=None):
 @functools.cache
 def on_one_device(rule):
     tx = unstable(rule)
-    params, state = run(tx, start(), tx.init(start()), data(), data(1))
-    assert nmlr.info(state).reverts > 0
-    return jax.device_get((params, nmlr.info(state)))
+    compiled, results = jax.jit(functools.partial(run, tx)), {}
+    for drift in (0.0, DRIFT):
+        params, state = compiled(start(), tx.init(start()), data(), data(1), drift=drift)
+        assert nmlr.info(state).reverts > 0
+        results[drift] = jax.device_get((params, nmlr.info(state)))
+    return results
 
 
-def assert_as_on_one_device(rule, params, info):
+def assert_as_on_one_device(rule, params, info, drift=DRIFT):
     chex.assert_trees_all_close(
-        jax.device_get((params, info)), on_one_device(rule), rtol=2e-3, atol=1e-4
+        jax.device_get((params, info)), on_one_device(rule)[drift], rtol=2e-3, atol=1e-4
     )
 
 
@@ -81,12 +84,16 @@ def test_pmap(rule):
 
 @main_rules
 def test_shard_map(rule):
-    tx, specs = unstable(rule, axis_name="data"), (P(), P(), P("data"), P("data"))
-    mapped = jax.shard_map(
-        functools.partial(run, tx, axis="data"), mesh=mesh_of(), in_specs=specs, out_specs=P()
-    )
-    params, state = jax.jit(mapped)(start(), tx.init(start()), data(), data(1))
-    assert_as_on_one_device(rule, params, nmlr.info(state))
+    tx, specs = unstable(rule, axis_name="data"), (P(), P(), P("data"), P("data"), P())
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(), in_specs=specs, out_specs=P())
+    def mapped(params, state, batch, heldout, drift):
+        return run(tx, params, state, batch, heldout, "data", drift)
+
+    for drift in (0.0, DRIFT):
+        params, state = mapped(start(), tx.init(start()), data(), data(1), drift)
+        assert_as_on_one_device(rule, params, nmlr.info(state), drift)
 
 
 @main_rules

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from benchmarks import faults
-from tests.support import thorough
+from tests.support import cases_by_rule
 
 USUAL = {
     "nonmonotone": {*itertools.product(("sgd", "momentum", "adamw"), faults.DTYPES)},
@@ -12,15 +12,12 @@ USUAL = {
 
 
 @pytest.mark.parametrize(
-    ("guard", "optimizer", "dtype"),
-    [
-        (guard, *case) if case in usual else thorough(guard, *case)
-        for guard, usual in USUAL.items()
-        for case in itertools.product(faults.OPTIMIZERS, faults.DTYPES)
-    ],
+    ("guard", "setting"),
+    cases_by_rule(USUAL, [*itertools.product(faults.OPTIMIZERS, faults.DTYPES)]),
+    ids=str,
 )
-def test_every_fault_is_survived(guard, optimizer, dtype):
-    outcomes = dict(faults.outcomes(faults.GUARDS[guard], optimizer, dtype))
+def test_every_fault_is_survived(guard, setting):
+    outcomes = dict(faults.outcomes(faults.GUARDS[guard], *setting))
     assert len(outcomes) >= 6
     assert {name: outcome for name, outcome in outcomes.items() if not outcome.survived} == {}
 

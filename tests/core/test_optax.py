@@ -11,11 +11,11 @@ from tests.support import (
     RULES,
     at_full_rate,
     both_paths,
+    cases_by_rule,
     loss,
     scan,
     start,
     stepper,
-    thorough,
     train,
 )
 
@@ -38,14 +38,7 @@ USUAL_INNERS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("rule", "name"),
-    [
-        (rule, name) if name in usual else thorough(rule, name)
-        for rule, usual in USUAL_INNERS.items()
-        for name in INNERS
-    ],
-)
+@pytest.mark.parametrize(("rule", "name"), cases_by_rule(USUAL_INNERS, INNERS))
 def test_too_high_a_rate_is_mended(rule, name):
     _, state = train(at_full_rate(RULES[rule], INNERS[name](), every=8, heldout_fn=loss))
     assert nmlr.info(state).reverts > 0 and not nmlr.info(state).revert_failed
