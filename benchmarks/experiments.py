@@ -5,6 +5,7 @@ from typing import NamedTuple
 from benchmarks.methods import ABLATIONS, METHODS
 from benchmarks.workloads import (
     ABLATED,
+    BRIEF,
     HUMPS,
     LONG_MEMORY,
     MAIN,
@@ -35,6 +36,8 @@ UNSEEN = (
     *("noisy-tanh", "noisy-images", "noisy-pairs", "noisy-delay"),
     *("lamb-friedman", "lamb-diffusion", "ademamix-friedman", "ademamix-images"),
     *("resumed-counts", "resumed-factors"),
+    *("vae-40", "counts-40", "gru-40", "time-delay-40", "fine-tuning-40"),
+    *("friedman-120", "diffusion-120", "n-grams-120", "mixer-120", "continued-120"),
 )
 OPEN_ENDED_METHODS = ("auto-open-ended", "auto-until-done")
 # For runs without a budget: the workloads that shaped their rule, and those run after its freeze.
@@ -117,6 +120,7 @@ KINDS = {
     ),
     "memory": (LONG_MEMORY, _beside_cosine("auto-no-restarts")),
     "near": (NEAR_OPTIMUM, _beside_cosine("auto-no-retreat")),
+    "brief": (BRIEF, _beside_cosine("auto-no-jump") | dict.fromkeys(SHORT_PEERS, GRID_OFFSETS)),
 }
 
 

@@ -178,6 +178,7 @@ VARIANTS = {
     "auto-no-excuses": Design(excuse_setbacks=False),
     "auto-no-climb": Design(climb_until=0.0),
     "auto-no-restarts": Design(restart=False),
+    "auto-no-jump": Design(jump=False),
     "auto-no-retreat": Design(retreat_from=1.0),
     "auto-no-slow": Design(
         slow_straight_steps=Design.straight_steps, pace=Pace(slow_push=Pace().push)

@@ -51,6 +51,7 @@ def markdown(results: tables.Results) -> str:
         "Without a budget: mean / worst over three rates": tables.open_ended(results),
         "Held-out batches: mean / worst over three rates": tables.heldout_batches(results),
         "In 300 steps: auto at its median / worst rate": tables.short_runs(results),
+        "Brief runs": tables.one_kind(results, "brief"),
         "Small batches: nats": tables.one_kind(results, "noise"),
         "Published models: nats": tables.one_kind(results, "pretrained"),
         "Warm starts": tables.one_kind(results, "warm"),

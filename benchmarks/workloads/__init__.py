@@ -151,6 +151,14 @@ ABLATED = (
     "factors",
 )
 SHORT = {f"{name}-300": _altered(name, steps=300) for name in ABLATED}
+BRIEF = {
+    f"{name}-{steps}": _altered(name, steps=steps)
+    for steps, names in {
+        40: ("teacher", "sine-short", "vae", "counts", "gru", "time-delay", "fine-tuning"),
+        120: ("two-towers", "density", "friedman", "diffusion", "n-grams", "mixer", "continued"),
+    }.items()
+    for name in names
+}
 SLOW_MOMENTUM = {
     "lion": _altered("phones-relu", -3, optimizer="lion", steps=1500),
     "momentum-0.99": _altered("fashion-mlp", -1.5, optimizer="momentum-0.99", steps=1000),
@@ -221,6 +229,7 @@ WORKLOADS = {
     **LONG_MEMORY,
     **NOISY,
     **SHORT,
+    **BRIEF,
     **STUDY,
     "digits": Entry(vision.digits, 0),
 }

@@ -19,9 +19,9 @@ def deadline(share: float, total_steps: int | None) -> int:
     return int(share * (total_steps or _PATIENCE))
 
 
-def room(target: float, spread: jax.Array) -> jax.Array:
-    """By what factor the spread may grow; finite even for params at rest."""
-    return target / jnp.maximum(spread, 1e-20)
+def room(target: jax.Array | float, size: jax.Array) -> jax.Array:
+    """By what factor a size may grow; defined even for a size of zero."""
+    return target / jnp.maximum(size, 1e-20)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Design:
     retreat_from: float = 2 / 3
     undo_straying: bool = True
     restart: bool = True
+    jump: bool = True
     heed_small_gains: bool = True
     pair: bool = True
     pace: Pace = dataclasses.field(default_factory=Pace)

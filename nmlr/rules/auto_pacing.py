@@ -16,6 +16,7 @@ _HORIZON = 1 / 18  # The memory of the average, as a share of the steps so far.
 _HANDOVER = 800
 # A transformer's, as a share of the budget and in steps. Long runs gain little from it.
 _WARMUP, _LONGEST_WARMUP = 0.3, 800
+_BRIEF = 200  # A smaller budget is brief: the search has fewer than twenty trials.
 _LEAK = 0.2  # With none, weights that have far to go or are seldom seen would be held back.
 
 
@@ -27,6 +28,14 @@ def horizon(total_steps: int | None, step: jax.Array) -> jax.Array:
 def has_long_trials(total_steps: int | None) -> bool:
     """Whether a revert leaves most of the steps between two of the search's checks."""
     return _search_interval(total_steps) >= 4 * REVERT_STEPS
+
+
+def is_brief(total_steps: int | None) -> bool:
+    return total_steps is not None and total_steps < _BRIEF
+
+
+def ends_first_trial(total_steps: int | None, step: jax.Array) -> jax.Array:
+    return step == _search_interval(total_steps)
 
 
 def warmup_left(total_steps: int | None, step: jax.Array) -> jax.Array:
@@ -59,8 +68,9 @@ def pacing(total_steps: int | None, pace: Pace, last_link: bool) -> Pacing:
             # Over the search's interval, the value's noise would hide its fall.
             least = jnp.where(rule_state.searching, short, 4 * short)
             return step % jnp.maximum(least, _power_of_two_below(step) // 8) == 0
+        apart = max(1, total_steps // 20) if is_brief(total_steps) else max(5 * short, 20)
         # A multiple, so that no check follows the search's last within a revert.
-        long = short * max(5, math.ceil(min(20, total_steps // 8) / short))
+        long = short * math.ceil(apart / short)
         # Constant divisors fuse into one kernel; every step pays for each one more.
         settled = jnp.where(step > total_steps // 2, step % (2 * long), step % long)
         return (jnp.where(rule_state.searching, step % short, settled) == 0) | (step == total_steps)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from nmlr._rule import Verdict, action, differs, exceeds
 from nmlr.rules.auto_design import HISTORY, LARGEST_SCALE, Check, Design, room
-from nmlr.rules.auto_pacing import has_long_trials
+from nmlr.rules.auto_pacing import ends_first_trial, has_long_trials, is_brief
 from nmlr.rules.auto_setbacks import STILL
 from nmlr.rules.nonmonotone import open_window
 
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _LEAP, _STRIDE = 16.0, 4.0  # The largest factors: while the value is idle, and after.
+_JUMP = 1e6  # That after the first trial of a brief run.
+_JUMP_GAIN = 0.25  # The gain on the baseline, as a share of it, at which a jump aims.
+_JUMP_BUDGET = 50  # Longer runs aim lower in proportion, since they have time to climb the rest.
 
 
 def search(design: Design, state: AutoState, check: Check) -> Verdict:
@@ -50,6 +53,8 @@ def search(design: Design, state: AutoState, check: Check) -> Verdict:
     backed_off = jnp.maximum(record_scale, scale / 4) / 2
     settled = jnp.where(failed, backed_off, scale * jnp.clip(headroom / 2, 0.25, 1))
     next_scale = jnp.where(ends, settled, scale * onward)
+    if design.jump and is_brief(check.total_steps):
+        next_scale = jnp.where(failed, next_scale, jnp.maximum(next_scale, _jump(design, check)))
     state = state._replace(
         window=open_window(jnp.where(undone, best, value), HISTORY),
         record_scale=record_scale,
@@ -57,6 +62,21 @@ def search(design: Design, state: AutoState, check: Check) -> Verdict:
         failed_once=state.failed_once | failed,
     )
     return state, action(cut=False, revert=undone), next_scale, jnp.array(False)
+
+
+def _jump(design: Design, check: Check) -> jax.Array:
+    """The scale that the first trial points to if it is higher, or 0.
+
+    At so low a rate, both the spread and the change in the value go as the rate.
+    """
+    assert check.total_steps is not None
+    value, baseline, spread = check.values.value, check.values.baseline, check.spread
+    by_spread = room(design.search_spread, jnp.maximum(spread.relative, spread.undiscounted))
+    by_value = room(_JUMP_GAIN * abs(baseline), abs(value - baseline))
+    factor = jnp.minimum(by_spread, by_value) * min(1, _JUMP_BUDGET / check.total_steps)
+    # Params that wait for accumulated gradients show nothing, in this trial or in a later one.
+    telling = ends_first_trial(check.total_steps, check.step) & (spread.undiscounted > 0)
+    return jnp.where(telling & (factor > 1), check.scale * jnp.minimum(factor, _JUMP), 0)
 
 
 def _is_futile(check: Check) -> jax.Array:
