@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nmlr._reductions import each_sum
 from nmlr._spread import MATRIX
 
 type Shapes = list[tuple[int, ...]]
@@ -59,14 +60,15 @@ def has_fresh_adapters(shapes: Shapes, zero: jax.Array, gains: jax.Array) -> jax
     ranks, found = [_rank(shape) for shape in shapes], jnp.array(False)
     for rank in sorted({rank for rank in ranks if rank and ranks.count(rank) >= 4}):
         alike = jnp.array([each == rank for each in ranks])
-        zeros = jnp.count_nonzero(alike & zero)
-        found |= (zeros >= 2) & (zeros <= jnp.count_nonzero(alike & ~zero & ~gains))
+        zeros, drawn = each_sum(alike & zero, alike & ~zero & ~gains)
+        found |= (zeros >= 2) & (zeros <= drawn)
     return found
 
 
 def mostly_thin(shapes: Shapes, matrices: jax.Array) -> jax.Array:
     thin = matrices & jnp.array([_rank(shape) > 0 for shape in shapes], bool)
-    return 2 * jnp.count_nonzero(thin) > jnp.count_nonzero(matrices)
+    thin_ones, in_all = each_sum(thin, matrices)
+    return 2 * thin_ones > in_all
 
 
 def _rank(shape: tuple[int, ...]) -> int:

@@ -32,8 +32,8 @@ def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
     kurtosis, standard_error = motion.fourths / squares * (counts / squares), jnp.sqrt(24 / counts)
     # An identity matrix with a little noise has a kurtosis of about its side.
     heavy = voters & (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
-    votes = jnp.count_nonzero(heavy)
-    return heavy & (votes >= 2) & (2 * votes > jnp.count_nonzero(voters))
+    votes, cast = _reductions.each_sum(heavy, voters)
+    return heavy & (votes >= 2) & (2 * votes > cast)
 
 
 def looks_warm(params: Any, motion: Motion, gains: jax.Array) -> jax.Array:
@@ -67,9 +67,10 @@ def _sizes_vary(matrix: jax.Array, axes: Sequence[int]) -> jax.Array:
     sizes, fourths = _reductions.sums([squares, squares**2], axes)
     if sizes.size < _FEWEST_ROWS:
         return jnp.array(False)
-    even = sizes.sum() ** 2 / matrix.size
+    size, fourth = _reductions.each_sum(sizes, fourths)
+    even = size**2 / matrix.size
     # Without the floor, a matrix of signs would be uneven by rounding.
-    by_chance = jnp.maximum(fourths.sum() - even, even / 2)
+    by_chance = jnp.maximum(fourth - even, even / 2)
     freedom = sizes.size - 1  # Of the chi-square that independent elements would give.
     most = (freedom + _DEVIATIONS * math.sqrt(2 * freedom)) / sizes.size
-    return jnp.sum((sizes - sizes.mean()) ** 2) > most * by_chance
+    return jnp.sum((sizes - size / sizes.size) ** 2) > most * by_chance

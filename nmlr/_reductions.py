@@ -47,6 +47,11 @@ def _any(mask: jax.Array) -> jax.Array:
     return some & ~none
 
 
+def each_sum(*terms: jax.Array) -> jax.Array:
+    """Of short arrays of one shape, in one reduction: each adds buffers to every step."""
+    return jnp.stack(terms).sum(range(1, terms[0].ndim + 1))
+
+
 def sums(terms: list[jax.Array], axes: Sequence[int]) -> list[jax.Array]:
     """Over `axes`, for each of `terms`, which are alike in shape and dtype."""
     zeros = [jnp.zeros((), terms[0].dtype)] * len(terms)

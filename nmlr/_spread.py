@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from nmlr import _reductions, _trees
+from nmlr._reductions import each_sum
 
 _TINY = 1e-12  # Keeps ratios of squares within float32.
 # From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
@@ -56,22 +57,27 @@ class Motion:
         self.shapes = [behind.shape for _, behind in inexact]
         self.elements = jnp.array([float(behind.size) for _, behind in inexact], jnp.float32)
         self.is_matrix = jnp.array([len(shape) > 1 for shape in self.shapes], bool)
-        self.gaps_by_sizes = jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes)
-        gap_by_size = self.gaps_by_sizes.sum()
+        paced = self.gaps, jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes)
+        in_matrices = (jnp.where(self.is_matrix, each, 0) for each in paced)
+        size, overlap, self.gap, gap_by_size, *of_matrices = each_sum(
+            self.sizes, self.overlaps, *paced, *in_matrices
+        )
         self.known = (gap_by_size > 0) & jnp.isfinite(gap_by_size)
-        overlap = jnp.where(self.known, jnp.abs(self.overlaps.sum()), 0)
-        self.cosine = overlap / jnp.where(self.known, gap_by_size, 1)
+        self.cosine = jnp.where(self.known, jnp.abs(overlap), 0) / jnp.where(
+            self.known, gap_by_size, 1
+        )
         self.measured = self.known & sampled  # Until the average is sampled, there is no spread.
         # Params that have all blown up to the size of a mask have no gap either.
-        self.at_rest = sampled & (self.gaps.sum() == 0) & (self.sizes.sum() > 0)
-        self.pace = jnp.minimum(self._pace(True), _VECTORS_LEAD * self._pace(self.is_matrix))
+        self.at_rest = sampled & (self.gap == 0) & (size > 0)
+        most = _VECTORS_LEAD * self._pace(*of_matrices)
+        self.pace = jnp.minimum(self._pace(self.gap, gap_by_size), most)
 
     def spread(self, corrections: Corrections) -> Spread:
         """The distance of the params from their average, over the size of the average.
 
         The size leaves out frozen leaves, and is not fooled by small initial weights.
         """
-        gap = jnp.where(self.known, self.gaps.sum(), 1)
+        gap = jnp.where(self.known, self.gap, 1)
         least_motion = jnp.maximum(corrections.sluggish * self.pace, _TINY)
         wandering = self._wandering(corrections)
 
@@ -80,8 +86,11 @@ class Motion:
             return jnp.where(self.measured, jnp.sqrt(ratio), 0)
 
         floors = corrections.least_size**2 * jnp.where(self.is_matrix, self.usual, 0)
-        size = jnp.minimum(jnp.maximum(self.sizes, floors), self.gaps / least_motion**2).sum()
-        surely = against(jnp.maximum(size, jnp.where(self.gaps > 0, self.usual, 0).sum()))
+        size, usual = each_sum(
+            jnp.minimum(jnp.maximum(self.sizes, floors), self.gaps / least_motion**2),
+            jnp.where(self.gaps > 0, self.usual, 0),
+        )
+        surely = against(jnp.maximum(size, usual))
         in_full = jnp.where(self.measured | self.at_rest, surely, 1)
         return Spread(against(size) * wandering, surely * wandering, in_full)
 
@@ -94,11 +103,10 @@ class Motion:
         matrices = self.is_matrix & (self.counts >= MATRIX) & (self.gaps > 0)
         return self.typical(matrices & corrections.heed_matrices) * self._wandering(corrections)
 
-    def _pace(self, among: Any) -> jax.Array:
-        """The relative motion of those of these leaves that move most; vast if none does."""
-        gap, both = (jnp.where(among, x, 0).sum() for x in (self.gaps, self.gaps_by_sizes))
-        moves = self.known & (both > 0)
-        return jnp.where(moves, gap / jnp.where(moves, both, 1), 1 / _TINY)
+    def _pace(self, gap: jax.Array, gap_by_size: jax.Array) -> jax.Array:
+        """From sums over leaves: the relative motion of those that move most; vast if none does."""
+        moves = self.known & (gap_by_size > 0)
+        return jnp.where(moves, gap / jnp.where(moves, gap_by_size, 1), 1 / _TINY)
 
     def _wandering(self, corrections: Corrections) -> jax.Array:
         """Discounts motion from or to the origin: params that grow or shrink have no set size."""
@@ -109,8 +117,8 @@ class Motion:
         among &= self.measured
         sizes = jnp.maximum(self.sizes, jnp.maximum(least_size**2 * self.usual, _TINY**2))
         logs = jnp.log(jnp.where(among, self.gaps, 1)) - jnp.log(jnp.where(among, sizes, 1))
-        count = jnp.maximum(jnp.count_nonzero(among), 1).astype(logs.dtype)
-        return jnp.where(among.any(), jnp.exp(logs.sum() / count / 2), 0)
+        total, count = each_sum(logs, among.astype(logs.dtype))
+        return jnp.where(count > 0, jnp.exp(total / jnp.maximum(count, 1) / 2), 0)
 
 
 def _usual_size(leaf: jax.Array) -> float:

@@ -47,12 +47,14 @@ def track(design: Design, state: AutoState, check: Check) -> Verdict:
     retreating = late & excused_in_vain(check.values, check.run)
     failed = exceeds(value, limit) | retreating
 
-    most = jnp.select([capped, state.failed_once], [1, 1.5], 2)
+    # `jnp.select` is a reduction, whose buffers would slow every step.
+    most = jnp.where(capped, 1, jnp.where(state.failed_once, 1.5, 2))
     strayed = check.spread.relative
     if design.excuse_breakouts:
         strayed *= _breakout_discount(check.values)
     nudge = jnp.where(missed, 0.7, jnp.clip(room(design.track_spread, strayed), 0.75, most))
-    factor = jnp.select([retreating, failed, steering], [retreat(value, best), 0.5, nudge], 1)
+    cut = jnp.where(retreating, retreat(value, best), 0.5)
+    factor = jnp.where(failed, cut, jnp.where(steering, nudge, 1))
     state = state._replace(
         window=record(state.window, jnp.where(failed, best, value)),
         failed_once=state.failed_once | failed,
