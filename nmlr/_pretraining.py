@@ -32,8 +32,8 @@ def trained_matrices(motion: Motion, candidates: jax.Array) -> jax.Array:
     kurtosis, standard_error = motion.fourths / squares * (counts / squares), jnp.sqrt(24 / counts)
     # An identity matrix with a little noise has a kurtosis of about its side.
     heavy = voters & (kurtosis > 3.05 + 5 * standard_error) & (kurtosis < jnp.sqrt(counts) / 4)
-    votes, cast = _reductions.each_sum(heavy, voters)
-    return heavy & (votes >= 2) & (2 * votes > cast)
+    votes, in_all = _reductions.each_sum(heavy, voters)
+    return heavy & (votes >= 2) & (2 * votes > in_all)
 
 
 def looks_warm(params: Any, motion: Motion, gains: jax.Array) -> jax.Array:

@@ -63,9 +63,8 @@ class Motion:
             self.sizes, self.overlaps, *paced, *in_matrices
         )
         self.known = (gap_by_size > 0) & jnp.isfinite(gap_by_size)
-        self.cosine = jnp.where(self.known, jnp.abs(overlap), 0) / jnp.where(
-            self.known, gap_by_size, 1
-        )
+        overlap = jnp.where(self.known, jnp.abs(overlap), 0)
+        self.cosine = overlap / jnp.where(self.known, gap_by_size, 1)
         self.measured = self.known & sampled  # Until the average is sampled, there is no spread.
         # Params that have all blown up to the size of a mask have no gap either.
         self.at_rest = sampled & (self.gap == 0) & (size > 0)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _LEARNING = 0.03  # A gain on the baseline that shows that training has begun.
 _LEAP, _STRIDE = 16.0, 4.0  # The largest factors: while the value is idle, and after.
-_JUMP = 1e6  # That after the first trial of a brief run.
+_JUMP = 1e6  # The largest factor after the first trial of a brief run.
 _JUMP_GAIN = 0.25  # The gain on the baseline, as a share of it, at which a jump aims.
 _JUMP_BUDGET = 50  # Longer runs aim lower in proportion, since they have time to climb the rest.
 
