@@ -86,7 +86,7 @@ def open_ended(results: Results) -> Rows:
     for name, methods in _having(results, "auto", "cosine", *plan.OPEN_ENDED_METHODS, among=among):
         budgets = methods["auto-until-done"].steps / methods["auto"].steps.iloc[0]
         yield {
-            **_beside_cosine(name, methods, plan.OPEN_ENDED_UNSEEN),
+            **_name_and_cosine(name, methods, plan.OPEN_ENDED_UNSEEN),
             "auto, with the budget": _mean_and_worst(methods, "auto"),
             "as many steps, without": _mean_and_worst(methods, "auto-open-ended"),
             "until done": _mean_and_worst(methods, "auto-until-done"),
@@ -97,12 +97,12 @@ def open_ended(results: Results) -> Rows:
 def heldout_batches(results: Results) -> Rows:
     among, shared = plan.BATCH_DESIGN + plan.BATCH_UNSEEN, plan.BATCH_METHODS[0]
     for name, methods in _having(results, "auto", "cosine", *plan.BATCH_METHODS, among=among):
-        yield _beside_cosine(name, methods, plan.BATCH_UNSEEN) | {
+        yield _name_and_cosine(name, methods, plan.BATCH_UNSEEN) | {
             each: _mean_and_worst(methods, each, shared) for each in ("auto", *plan.BATCH_METHODS)
         }
 
 
-def _beside_cosine(name: str, methods: Methods, unseen: Container[str]) -> dict[str, Any]:
+def _name_and_cosine(name: str, methods: Methods, unseen: Container[str]) -> dict[str, Any]:
     return {
         "workload": _labelled(name, unseen),
         "tuned cosine": f"{tuned(methods['cosine']).test.mean():.4g}",

@@ -45,13 +45,14 @@ def rebased(
     changed = jnp.isfinite(again) & differs(again, best, _ROUNDING)
     # A function that only hands on a value from elsewhere would seem flat for ever.
     vary = has(ledger, DATA_VARY) | changed & (again != value)
+    moves = vary & changed
 
     def moved(values: Any) -> jax.Array:
         # In this order, a vast value from one bad batch leaves no rounding error behind.
-        return jnp.where(vary & changed, (values - sign * best) + sign * again, values)
+        return jnp.where(moves, (values - sign * best) + sign * again, values)
 
     flags = flagged(ledger.flags, BEST_CONFIRMED, jnp.where(due, ~changed, confirmed))
     flags = flagged(flags, DATA_VARY, vary)
-    ledger = ledger._replace(best_heldout=jnp.where(vary & changed, again, best), flags=flags)
+    ledger = ledger._replace(best_heldout=jnp.where(moves, again, best), flags=flags)
     rule_state = pacing.map_values(moved, state.rule_state)
     return state._replace(ledger=ledger.packed(), rule_state=rule_state)

@@ -48,7 +48,7 @@ def _any(mask: jax.Array) -> jax.Array:
 
 
 def each_sum(*terms: jax.Array) -> jax.Array:
-    """Of short arrays of one shape, in one reduction: each adds buffers to every step."""
+    """`totals` for short arrays. It copies them, but adds fewer buffers to every step."""
     return jnp.stack(terms).sum(range(1, terms[0].ndim + 1))
 
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 
 from nmlr import _reductions, _trees
-from nmlr._reductions import each_sum
 
 _TINY = 1e-12  # Keeps ratios of squares within float32.
 # From these sizes an element is taken for a mask, such as -1e9 for a forbidden transition, which
@@ -59,7 +58,7 @@ class Motion:
         self.is_matrix = jnp.array([len(shape) > 1 for shape in self.shapes], bool)
         paced = self.gaps, jnp.sqrt(self.gaps) * jnp.sqrt(self.sizes)
         in_matrices = (jnp.where(self.is_matrix, each, 0) for each in paced)
-        size, overlap, self.gap, gap_by_size, *of_matrices = each_sum(
+        size, overlap, self.gap, gap_by_size, *of_matrices = _reductions.each_sum(
             self.sizes, self.overlaps, *paced, *in_matrices
         )
         self.known = (gap_by_size > 0) & jnp.isfinite(gap_by_size)
@@ -85,7 +84,7 @@ class Motion:
             return jnp.where(self.measured, jnp.sqrt(ratio), 0)
 
         floors = corrections.least_size**2 * jnp.where(self.is_matrix, self.usual, 0)
-        size, usual = each_sum(
+        size, usual = _reductions.each_sum(
             jnp.minimum(jnp.maximum(self.sizes, floors), self.gaps / least_motion**2),
             jnp.where(self.gaps > 0, self.usual, 0),
         )
@@ -116,7 +115,7 @@ class Motion:
         among &= self.measured
         sizes = jnp.maximum(self.sizes, jnp.maximum(least_size**2 * self.usual, _TINY**2))
         logs = jnp.log(jnp.where(among, self.gaps, 1)) - jnp.log(jnp.where(among, sizes, 1))
-        total, count = each_sum(logs, among.astype(logs.dtype))
+        total, count = _reductions.each_sum(logs, among.astype(logs.dtype))
         return jnp.where(count > 0, jnp.exp(total / jnp.maximum(count, 1) / 2), 0)
 
 
